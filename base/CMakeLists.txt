@@ -1,0 +1,2 @@
+kimid_room(kimid_base USES Threads::Threads m)
+kimid_subfolders()

@@ -1,0 +1,1 @@
+kimid_room(test_support USES kimid_base PkgConfig::CRITERION)
