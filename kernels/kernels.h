@@ -1,0 +1,198 @@
+/* kernels.h - the one table of operations that every back end fills.
+ *
+ * Invariance: an output row has the same bits whatever else is in the call, however a sequence was cut into spans,
+ * and at any thread count. `mlp` also has the same bits on every instruction set.
+ *
+ * Pointers to numbers are in the back end's memory, which the host reaches only by `read` and `write`. Argument
+ * structs, spans, page tables and whatever is marked "host" are in the host's, and are free again when the call
+ * returns. Operations run in order and report a failure at the next `sync`. One thread uses a back end at a time. */
+#pragma once
+
+#include "base/error.h"
+#include "kernels/layout.h"
+
+enum {
+    KN_VERSION = 1,         /* raised when any operation's bits change */
+    KN_PAGE_POSITIONS = 64, /* in one page of an attention cache */
+    KN_MAX_HEAD = 256,      /* the largest size of a KDA, indexer or vision head */
+    KN_MAX_TAPS = 8,        /* of KDA's convolution */
+};
+
+typedef struct kn_backend kn_backend;
+
+/* The rows of a batch that continue one sequence. */
+typedef struct kn_span {
+    size_t first_row, rows;
+    size_t position;      /* of the first row */
+    const void *state_in; /* the KDA state before these rows; NULL at the start of a sequence */
+    void *state_out;      /* and after them; may be state_in */
+    void *const *pages;   /* by position / KN_PAGE_POSITIONS */
+} kn_span;
+
+typedef struct kn_batch {
+    const kn_span *spans; /* in row order, without gaps */
+    size_t span_count, rows;
+} kn_batch;
+
+/* One layer's part of every page: [KN_PAGE_POSITIONS, width] at `offset`, in F32 or F16. */
+typedef struct kn_cache {
+    kn_type type;
+    size_t offset, width;
+} kn_cache;
+
+/* out = weight * x / sqrt(mean(x^2) + eps), or with a bias, LayerNorm. `out` may be `x`. */
+typedef struct kn_norm {
+    float *out;
+    const float *x, *weight, *bias;
+    size_t rows, width;
+    size_t stride; /* between the rows of x, and of out */
+    float eps;
+} kn_norm;
+
+/* out [input rows, matrix rows] = matrix applied to each input row.
+ * Q8 rows meet Q8, Q4 and MXFP4 weights in integers, and F32 and BF16 weights as the floats that they stand for.
+ * F32 rows meet F32, BF16 and MXFP4 weights only. */
+typedef struct kn_product {
+    const kn_matrix *matrix;
+    float *out;
+} kn_product;
+
+typedef struct kn_activation {
+    bool situ;                /* else SiLU */
+    float gate_beta, up_beta; /* SiTU's bounds; an up_beta of 0 means none */
+} kn_activation;
+
+typedef struct kn_mlp_weights {
+    kn_matrix gate, up, down;
+} kn_mlp_weights;
+
+typedef struct kn_mlp_group {
+    kn_mlp_weights weights;
+    const uint32_t *slots; /* host; NULL means 0, 1, 2, ... */
+    size_t count;
+} kn_mlp_group;
+
+/* Gated MLPs of one shape: out[slot] = down(act(gate x, up x)), where x is input row slot / slots_per_row.
+ * With Q8 input, the activation is quantised in the same way before `down`. */
+typedef struct kn_mlp {
+    float *out;
+    kn_rows input;
+    size_t slots_per_row;
+    const kn_mlp_group *groups;
+    size_t group_count;
+    kn_activation activation;
+} kn_mlp;
+
+/* Each row's best experts, best first, the lower index winning a tie. They are valid and distinct even for NaN. */
+typedef struct kn_route {
+    uint32_t *choices;   /* [rows, chosen] */
+    float *weights;      /* [rows, chosen] */
+    const float *logits; /* [rows, experts] */
+    const float *bias;   /* [experts]; it selects and does not weigh */
+    size_t rows, experts, chosen;
+    bool renormalize;
+    float scale;
+} kn_route;
+
+/* Attention residuals: out = sum_j softmax_j(probe . v_j / rms(v_j)) * v_j, for each row. */
+typedef struct kn_mix {
+    float *out;
+    const float *const *entries; /* host: entry_count pointers to [rows, width] */
+    const float *probe;
+    size_t entry_count, rows, width;
+    float eps;
+} kn_mix;
+
+/* Kimi Delta Attention, from the projections to the gated output. P = heads * head_size.
+ * The layer's state, at state_offset, is float[heads, key, value] and then the windows, float[3, taps - 1, P].
+ * Without `out` only the state advances: `gate` is not read, and of `q` only each span's last taps - 1 rows. */
+typedef struct kn_kda {
+    float *out;                            /* [rows, P] */
+    const float *q, *k, *v, *decay, *gate; /* [rows, P], as projected */
+    const float *beta;                     /* [rows, heads], as projected */
+    const float *conv;                     /* [3, taps, P] */
+    const float *decay_bias, *decay_rate;  /* dt_bias [P]; exp(A_log) [heads] */
+    const float *norm;                     /* [head_size] */
+    float lower_bound;                     /* of the log decay; 0 selects the softplus gate */
+    float eps;
+    size_t heads, head_size, taps, state_offset;
+    kn_batch batch;
+} kn_kda;
+
+/* K3.1's indexer. A row that sees more than `keep` positions gets the best `keep`, ascending, the lower position
+ * winning a tie. Other rows are left unwritten. */
+typedef struct kn_select {
+    uint32_t *kept;       /* [rows, keep] */
+    const float *queries; /* [rows, heads, keys.width] */
+    const float *weights; /* [rows, heads] */
+    kn_cache keys;
+    size_t heads, keep;
+    kn_batch batch;
+} kn_select;
+
+/* Absorbed, causal MLA over latents that are already in the cache. A cached row is the latent, then the shared key. */
+typedef struct kn_attention {
+    float *out;           /* [rows, heads, value] */
+    const float *queries; /* [rows, heads, nope + shared] */
+    const float *gate;    /* [rows, heads, value], as projected; or NULL */
+    const kn_matrix *up;  /* kv_b_proj, [heads * (nope + value), latent], F32 or BF16 */
+    const uint32_t *kept; /* from select_keys; or NULL */
+    kn_cache cache;
+    size_t heads, nope, value, keep;
+    kn_batch batch;
+} kn_attention;
+
+/* The vision tower's attention over one image. */
+typedef struct kn_patch_attention {
+    float *out; /* [patches, heads, head_size] */
+    float *qkv; /* [patches, 3, heads, head_size] */
+    size_t grid_height, grid_width, heads, head_size;
+    size_t first, count; /* the patches to work on, so that a large image can go in parts */
+} kn_patch_attention;
+
+typedef enum kn_gelu { KN_GELU_TANH, KN_GELU_ERF } kn_gelu;
+
+typedef struct kn_ops {
+    void (*close)(kn_backend *);
+    /* Aligned to 64 bytes and not cleared; NULL without memory. These two may be called from any thread. */
+    void *(*alloc)(kn_backend *, size_t bytes);
+    void (*free)(kn_backend *, void *buffer, size_t bytes);
+    void (*write)(kn_backend *, void *to, const void *host, size_t bytes);
+    void (*read)(kn_backend *, void *host, const void *from, size_t bytes);
+    void (*copy)(kn_backend *, void *to, const void *from, size_t bytes);
+    int (*sync)(kn_backend *, kd_error *err);
+
+    void (*embed)(kn_backend *, float *out, const kn_matrix *table, const uint32_t *host_ids, size_t count);
+    void (*add)(kn_backend *, float *sum, const float *x, size_t count);
+    void (*norm)(kn_backend *, const kn_norm *);
+    void (*mix)(kn_backend *, const kn_mix *);
+    /* To Q8 rows. A block that holds a NaN or an infinity gets a scale that is not finite. */
+    void (*quantize)(kn_backend *, kn_rows out, const float *x);
+    void (*matmul)(kn_backend *, kn_rows input, const kn_product *products, size_t count);
+    void (*mlp)(kn_backend *, const kn_mlp *);
+    void (*route)(kn_backend *, const kn_route *);
+    /* out[row] = sum of weights[row, j] * outputs[row, j], in the order of j. */
+    void (*combine)(kn_backend *, kn_rows out, const float *outputs, const float *weights, size_t chosen);
+    void (*kda)(kn_backend *, const kn_kda *);
+    /* Rounds x [rows, cache.width] into the pages. */
+    void (*cache_rows)(kn_backend *, kn_cache cache, const float *x, kn_batch batch);
+    void (*select_keys)(kn_backend *, const kn_select *);
+    void (*attention)(kn_backend *, const kn_attention *);
+
+    void (*gelu)(kn_backend *, kn_gelu kind, float *x, size_t count);
+    /* Turns q and k in place by each patch's row and column. All patches go through this before any attends. */
+    void (*rotate_patches)(kn_backend *, const kn_patch_attention *);
+    void (*attend_patches)(kn_backend *, const kn_patch_attention *);
+} kn_ops;
+
+struct kn_backend {
+    const kn_ops *ops;
+    const char *name;       /* "cpu" */
+    const char *device;     /* what decides the bits, such as "avx2": a part of the fingerprint */
+    size_t workspace_bytes; /* the most that operations hold for themselves */
+};
+
+static inline void kn_close(kn_backend *backend) {
+    if (backend)
+        backend->ops->close(backend);
+}

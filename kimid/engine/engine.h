@@ -1,0 +1,81 @@
+/* engine.h - computes sequences for many requests at once, on a thread of its own.
+ *
+ * The engine sees whole contexts of token ids, and nothing of text, sampling or sessions: a session's request brings
+ * its log, and whatever prefix of it the owner's cache holds is reused. Results are the same bits either way. */
+#pragma once
+
+#include <sys/types.h>
+
+#include "base/setting.h"
+#include "kimid/model/model.h"
+
+typedef struct engine engine;
+
+typedef struct engine_usage {
+    size_t prompt;   /* the whole context before generating */
+    size_t computed; /* of those, through the full model for this task */
+    size_t reused;   /* the rest */
+    size_t replayed; /* of the reused, those whose KDA state came from the journal */
+    size_t generated;
+} engine_usage;
+
+typedef enum engine_flow {
+    ENGINE_CONTINUE,
+    ENGINE_HOLD, /* accepted, but give this task no more turns until engine_resume */
+    ENGINE_STOP, /* accepted, and the task is complete */
+} engine_flow;
+
+/* Called on the engine's thread; none may block. Values are finite: a NaN fails its task first. */
+typedef struct engine_sink {
+    /* Now and then during the prompt, also while queued. May be NULL. */
+    void (*progress)(void *context, size_t done, size_t total);
+    /* For each of the task's `rows`, in order. The values may be overwritten. */
+    engine_flow (*row)(void *context, size_t position, float *values);
+    /* Chooses the token at `position` from the logits, which it may overwrite. NULL when nothing is generated. */
+    engine_flow (*choose)(void *context, size_t position, float *logits, uint32_t *token);
+    /* Once, and last. `failure` is NULL on success. */
+    void (*finished)(void *context, const engine_usage *usage, const kd_error *failure);
+} engine_sink;
+
+typedef struct engine_image {
+    size_t position, count; /* where its placeholder ids stand */
+    kd_digest key;          /* of its content and its grid */
+    const struct image_pixels *pixels;
+} engine_image;
+
+/* What it points to is borrowed until `finished`. */
+typedef struct engine_task {
+    uid_t uid;
+    const char *scope; /* with the uid, the owner; never NULL */
+    bool background;   /* a job's line: it yields to the others, but keeps a minimum share */
+    bool session;      /* the context is a session's log, so its state is worth more */
+    const uint32_t *tokens;
+    size_t length; /* at least 1, with images expanded */
+    const engine_image *images;
+    size_t image_count;
+    const size_t *turn_ends; /* ascending positions that are likely places for a later edit */
+    size_t turn_count;
+    const size_t *rows; /* ascending positions whose results are wanted */
+    size_t row_count;
+    bool hidden;       /* they are final hidden states, not logits */
+    size_t max_tokens; /* `choose` is called at most this often; length + max_tokens is within the context */
+    const engine_sink *sink;
+    void *context;
+} engine_task;
+
+typedef struct engine_settings {
+    const char *cache_dir; /* filled in by the daemon, not by the table */
+    size_t max_queue;
+} engine_settings;
+extern const kd_setting ENGINE_SETTINGS[];
+
+int engine_start(model *m, const engine_settings *settings, engine **out, kd_error *err);
+/* Ends every task with -ECANCELED, saves what is worth keeping, and frees the engine. */
+void engine_stop(engine *e);
+
+/* These may be called from any thread and do not block. An id whose task has finished is ignored. */
+typedef uint64_t engine_task_id;
+/* `*id` is set before any callback. On failure (-EBUSY past the queue's limit) there is no callback. */
+int engine_submit(engine *e, const engine_task *task, engine_task_id *id, kd_error *err);
+void engine_cancel(engine *e, engine_task_id id);
+void engine_resume(engine *e, engine_task_id id);

@@ -1,0 +1,33 @@
+/* model.h - a loaded checkpoint: what the forward pass and the engine need to know of it. */
+#pragma once
+
+#include "base/digest.h"
+#include "kimid/model/config.h"
+#include "kimid/model/experts.h"
+#include "kimid/model/weights.h"
+
+typedef enum model_quant { QUANT_AUTO, QUANT_NONE, QUANT_Q8, QUANT_Q4 } model_quant;
+
+/* The engine's part of the memory plan. */
+typedef struct model_budget {
+    size_t context;     /* the most positions in one sequence */
+    size_t state_bytes; /* for all KDA states, pages, journals and image embeddings */
+    size_t step_rows;   /* the size of the pass for short steps */
+    size_t long_rows;   /* and of the second pass, for long steps */
+    bool streaming;     /* weights come from the disk */
+} model_budget;
+
+typedef struct model {
+    model_config config;
+    model_weights weights;
+    model_quant quant; /* never QUANT_AUTO */
+    model_budget budget;
+    kd_digest fingerprint; /* equal fingerprints give equal bits */
+    kn_backend *backend;
+    model_experts *experts;
+    struct model_storage *storage; /* the loader's own */
+} model;
+
+/* Called before each use of weights.layers[layer]; layer_count stands for the head. Where dense weights stream, it
+ * waits for that layer's and starts on the next. They stay valid until the next call. */
+int model_need_layer(model *m, size_t layer, kd_error *err);
