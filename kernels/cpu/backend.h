@@ -1,0 +1,28 @@
+/* backend.h - what the CPU back end's operations share. Each operation cuts its work into pieces for the pool, and
+ * calls the kernels of the chosen instruction set on them. */
+#pragma once
+
+#include "base/numbers.h"
+#include "kernels/cpu/cpu.h"
+#include "kernels/cpu/pool.h"
+
+/* Operations size their parts to stay within these. */
+#define KN_SHARED_SCRATCH_BYTES (64 * KD_MIB)
+#define KN_THREAD_SCRATCH_BYTES (4 * KD_MIB)
+
+typedef struct kn_cpu {
+    kn_backend backend;
+    kn_isa isa;
+    size_t threads;
+    kn_pool *pool;
+    void *shared_scratch; /* holds nothing from one operation to the next; pages cost memory only once touched */
+    char *thread_scratch;
+} kn_cpu;
+
+static inline kn_cpu *kn_cpu_of(kn_backend *backend) {
+    return (kn_cpu *)backend;
+}
+
+static inline void *kn_thread_scratch(const kn_cpu *cpu, size_t thread) {
+    return cpu->thread_scratch + thread * KN_THREAD_SCRATCH_BYTES;
+}
