@@ -1,0 +1,114 @@
+#include "ipc/writer.h"
+
+#include <assert.h>
+#include <endian.h>
+#include <string.h>
+
+/* The count is not known until the end, so every map and array takes the widest header. */
+enum { ARRAY_32 = 0xdd, MAP_32 = 0xdf };
+
+static int append(void *buffer, const char *bytes, size_t size) {
+    kd_buffer_append(buffer, bytes, size);
+    return 0;
+}
+
+static void pack_text(msgpack_packer *packer, const char *text, size_t size) {
+    msgpack_pack_str(packer, size);
+    msgpack_pack_str_body(packer, text, size);
+}
+
+/* Counts a value, writes its key, and returns the packer for the value itself. */
+static msgpack_packer start_value(ipc_writer *w, const char *key) {
+    msgpack_packer packer = {&w->bytes, append};
+    if (w->depth > 0)
+        w->open[w->depth - 1].count++;
+    if (key)
+        pack_text(&packer, key, strlen(key));
+    return packer;
+}
+
+static void begin(ipc_writer *w, const char *key, uint8_t marker) {
+    assert(w->depth < IPC_MAX_DEPTH);
+    start_value(w, key);
+    w->open[w->depth].header = w->bytes.size;
+    w->open[w->depth++].count = 0;
+    uint8_t header[1 + sizeof(uint32_t)] = {marker};
+    kd_buffer_append(&w->bytes, header, sizeof header);
+}
+
+void ipc_begin_map(ipc_writer *w, const char *key) {
+    begin(w, key, MAP_32);
+}
+
+void ipc_begin_array(ipc_writer *w, const char *key) {
+    begin(w, key, ARRAY_32);
+}
+
+void ipc_end(ipc_writer *w) {
+    assert(w->depth > 0);
+    uint32_t count = htobe32(w->open[--w->depth].count);
+    if (!w->bytes.failed)
+        memcpy(w->bytes.data + w->open[w->depth].header + 1, &count, sizeof count);
+}
+
+void ipc_put_nil(ipc_writer *w, const char *key) {
+    msgpack_packer packer = start_value(w, key);
+    msgpack_pack_nil(&packer);
+}
+
+void ipc_put_bool(ipc_writer *w, const char *key, bool value) {
+    ipc_put_value(w, key, &(ipc_value){MSGPACK_OBJECT_BOOLEAN, {.boolean = value}});
+}
+
+void ipc_put_uint(ipc_writer *w, const char *key, uint64_t value) {
+    msgpack_packer packer = start_value(w, key);
+    msgpack_pack_uint64(&packer, value);
+}
+
+void ipc_put_int(ipc_writer *w, const char *key, int64_t value) {
+    msgpack_packer packer = start_value(w, key);
+    msgpack_pack_int64(&packer, value);
+}
+
+void ipc_put_number(ipc_writer *w, const char *key, double value) {
+    msgpack_packer packer = start_value(w, key);
+    msgpack_pack_double(&packer, value);
+}
+
+void ipc_put_string(ipc_writer *w, const char *key, const char *text) {
+    if (text)
+        ipc_put_text(w, key, text, strlen(text));
+    else
+        ipc_put_nil(w, key);
+}
+
+void ipc_put_text(ipc_writer *w, const char *key, const char *text, size_t size) {
+    msgpack_packer packer = start_value(w, key);
+    pack_text(&packer, text, size);
+}
+
+void ipc_put_bin(ipc_writer *w, const char *key, const void *bytes, size_t size) {
+    msgpack_packer packer = start_value(w, key);
+    msgpack_pack_bin(&packer, size);
+    msgpack_pack_bin_body(&packer, bytes, size);
+}
+
+void ipc_put_tokens(ipc_writer *w, const char *key, const uint32_t *ids, size_t count) {
+    ipc_put_bin(w, key, ids, count * sizeof *ids);
+}
+
+void ipc_put_value(ipc_writer *w, const char *key, const ipc_value *value) {
+    msgpack_packer packer = start_value(w, key);
+    msgpack_pack_object(&packer, *value);
+}
+
+int ipc_finish(ipc_writer *w, kd_error *err) {
+    while (w->depth > 0)
+        ipc_end(w);
+    return w->bytes.failed ? kd_no_memory(err) : 0;
+}
+
+void ipc_writer_release(ipc_writer *w) {
+    kd_buffer_release(&w->bytes);
+    w->depth = 0;
+}

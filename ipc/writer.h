@@ -1,0 +1,48 @@
+/* writer.h - writing a frame. The writer counts the fields, and a lack of memory shows once, at the end:
+ *     KD_AUTO_WRITER w = {0};
+ *     ipc_begin_map(&w, NULL);
+ *     ipc_put_uint(&w, "id", 7);
+ *     ipc_begin_array(&w, "stop");
+ *     ipc_put_string(&w, NULL, "\n");
+ *     ipc_end(&w);
+ *     KD_TRY(ipc_finish(&w, err));              w.bytes holds the frame
+ * The key is NULL for the outer map and inside an array. */
+#pragma once
+
+#include "base/buffer.h"
+#include "ipc/frame.h"
+#include "ipc/protocol.h"
+
+typedef struct ipc_writer {
+    kd_buffer bytes;
+    size_t depth;
+    struct {
+        size_t header; /* its offset in `bytes` */
+        uint32_t count;
+    } open[IPC_MAX_DEPTH];
+} ipc_writer;
+
+/* Nesting past IPC_MAX_DEPTH is the caller's bug. */
+void ipc_begin_map(ipc_writer *w, const char *key);
+void ipc_begin_array(ipc_writer *w, const char *key);
+void ipc_end(ipc_writer *w);
+
+void ipc_put_nil(ipc_writer *w, const char *key);
+void ipc_put_bool(ipc_writer *w, const char *key, bool value);
+void ipc_put_uint(ipc_writer *w, const char *key, uint64_t value);
+void ipc_put_int(ipc_writer *w, const char *key, int64_t value);
+void ipc_put_number(ipc_writer *w, const char *key, double value);
+/* A NULL string is written as nil. */
+void ipc_put_string(ipc_writer *w, const char *key, const char *text);
+void ipc_put_text(ipc_writer *w, const char *key, const char *text, size_t size);
+void ipc_put_bin(ipc_writer *w, const char *key, const void *bytes, size_t size);
+void ipc_put_tokens(ipc_writer *w, const char *key, const uint32_t *ids, size_t count);
+/* A value of another frame, with all that it holds. */
+void ipc_put_value(ipc_writer *w, const char *key, const ipc_value *value);
+
+/* Ends whatever is open. */
+int ipc_finish(ipc_writer *w, kd_error *err);
+/* Frees the bytes and leaves the writer empty. */
+void ipc_writer_release(ipc_writer *w);
+
+#define KD_AUTO_WRITER KD_CLEANUP(ipc_writer_release) ipc_writer
