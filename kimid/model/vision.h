@@ -1,0 +1,30 @@
+/* vision.h - the vision tower and the projector for one image, as a job that runs in parts.
+ *
+ *     vision_job_new(m, pixels, embeddings, &job, err);
+ *     while ((r = vision_job_advance(job, VISION_PART_WORK, err)) > 0)
+ *         ...                                     other work may run here, or the job may be freed
+ *
+ * The result has the same bits however the work is cut. A job belongs to the thread of the model's passes. */
+#pragma once
+
+#include "kimid/image/pixels.h"
+#include "kimid/model/model.h"
+
+/* Multiply-adds that take a small CPU about a tenth of a second. */
+#define VISION_PART_WORK ((size_t)8 << 30)
+
+typedef struct vision_job vision_job;
+
+/* The memory that a job for an image of `tokens` positions holds, without its result. It is linear in `tokens`. */
+size_t vision_job_bytes(const model_config *config, size_t tokens);
+
+/* `pixels` is copied. `embeddings` is [tokens, hidden] in the back end's memory: the job borrows and fills it. */
+int vision_job_new(model *m, const image_pixels *pixels, float *embeddings, vision_job **out, kd_error *err);
+void vision_job_free(vision_job *job);
+KD_DEFINE_AUTO(vision_job, vision_job_free)
+
+/* Does about `work` multiply-adds. Returns 1 while more remains, 0 when the result is complete, or a negative errno. */
+int vision_job_advance(vision_job *job, size_t work, kd_error *err);
+
+/* The share of the job that is done, from 0 to 1. */
+double vision_job_progress(const vision_job *job);
