@@ -17,6 +17,16 @@ typedef struct model_budget {
     bool streaming;     /* weights come from the disk */
 } model_budget;
 
+/* Stands for the vision tower where a layer is asked for. */
+enum { MODEL_TOWER = MODEL_MAX_LAYERS + 1 };
+
+/* Keeps weights in memory while they are used. */
+typedef struct model_residency model_residency;
+struct model_residency {
+    int (*need)(model_residency *, size_t layer, kd_error *err);
+    int (*check)(model_residency *, kd_error *err);
+};
+
 typedef struct model {
     model_config config;
     model_weights weights;
@@ -25,9 +35,20 @@ typedef struct model {
     kd_digest fingerprint; /* equal fingerprints give equal bits */
     kn_backend *backend;
     model_experts *experts;
-    struct model_storage *storage; /* the loader's own */
+    model_residency *residency;
 } model;
 
-/* Called before each use of weights.layers[layer]; layer_count stands for the head. Where dense weights stream, it
- * waits for that layer's and starts on the next. They stay valid until the next call. */
-int model_need_layer(model *m, size_t layer, kd_error *err);
+/* Called before each use of weights.layers[layer], and again after a pause; layer_count stands for the head.
+ * Where dense weights stream, it waits for that layer's and starts on the next. */
+static inline int model_need_layer(model *m, size_t layer, kd_error *err) {
+    return m->residency->need(m->residency, layer, err);
+}
+
+/* Mapped weights that cannot be read count as zeros. This fails if that happened since it was last called, so call
+ * it after computing, before the results are used or another pass runs. It costs one load from memory. */
+static inline int model_check_weights(model *m, kd_error *err) {
+    return m->residency->check(m->residency, err);
+}
+
+/* "auto", "none", "q8" and "q4", then NULL. */
+extern const char *const MODEL_QUANT_NAMES[];
