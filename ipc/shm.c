@@ -1,0 +1,114 @@
+#include "ipc/shm.h"
+
+#include <fcntl.h>
+#include <linux/magic.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/vfs.h>
+
+#define SIZE_SEALS (F_SEAL_SHRINK | F_SEAL_GROW)
+
+static int check_size(size_t size, kd_error *err) {
+    if (size == 0)
+        return kd_fail(err, -EINVAL, "a shared buffer may not be empty");
+    if (size > IPC_SHM_MAX_BYTES)
+        return kd_fail(err, -E2BIG, "a shared buffer may have %zu bytes, not %zu", IPC_SHM_MAX_BYTES, size);
+    return 0;
+}
+
+static int map(int fd, size_t size, ipc_shm *out, kd_error *err) {
+    char *data = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (data == MAP_FAILED)
+        return kd_fail(err, errno == ENOMEM ? -ENOMEM : -EINVAL, "cannot map the shared buffer to read and write: %m");
+    *out = (ipc_shm){data, size};
+    return 0;
+}
+
+int ipc_shm_create(size_t size, ipc_shm *out, kd_error *err) {
+    KD_TRY(check_size(size, err));
+    int fd = memfd_create("kimi", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    /* Allocated here, so that the pages count against the client and not against the daemon. */
+    int r = fd >= 0 && fallocate(fd, 0, 0, (off_t)size) == 0 && fcntl(fd, F_ADD_SEALS, SIZE_SEALS | F_SEAL_SEAL) == 0
+                ? map(fd, size, out, err)
+                : kd_fail(err, -ENOMEM, "cannot make a shared buffer of %zu bytes: %m", size);
+    if (r < 0)
+        kd_auto_close(&fd);
+    return r < 0 ? r : fd;
+}
+
+int ipc_shm_map(int fd, ipc_shm *out, kd_error *err) {
+    /* The seals are asked first, since only memory has them: a look at a file on a stalled mount would block. Huge
+     * pages are refused because a hole punched in them can fault. */
+    int seals = fcntl(fd, F_GET_SEALS);
+    struct statfs filesystem;
+    if (seals < 0 || fstatfs(fd, &filesystem) < 0 || filesystem.f_type != TMPFS_MAGIC)
+        return kd_fail(err, -EINVAL, "the descriptor is not a memfd of ordinary pages");
+    if ((seals & SIZE_SEALS) != SIZE_SEALS)
+        return kd_fail(err, -EINVAL, "the memfd must be sealed with F_SEAL_SHRINK and F_SEAL_GROW");
+    struct stat file;
+    if (fstat(fd, &file) < 0)
+        return kd_fail_errno(err, "the memfd");
+    KD_TRY(check_size((size_t)file.st_size, err));
+    return map(fd, (size_t)file.st_size, out, err);
+}
+
+void ipc_shm_unmap(ipc_shm *shm) {
+    if (shm->data)
+        munmap(shm->data, shm->size);
+    *shm = (ipc_shm){0};
+}
+
+typedef union descriptor_message {
+    struct cmsghdr header;
+    char bytes[CMSG_SPACE(sizeof(int))];
+} descriptor_message;
+
+int ipc_shm_send(int socket, const kd_buffer *message, int fd) {
+    descriptor_message control = {
+        .header = {.cmsg_len = CMSG_LEN(sizeof fd), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS}};
+    memcpy(CMSG_DATA(&control.header), &fd, sizeof fd);
+    struct msghdr header = {.msg_iov = &(struct iovec){message->data, message->size},
+                            .msg_iovlen = 1,
+                            .msg_control = &control,
+                            .msg_controllen = fd < 0 ? 0 : CMSG_LEN(sizeof fd)};
+    return sendmsg(socket, &header, MSG_DONTWAIT | MSG_NOSIGNAL) < 0 ? kd_negative_errno() : 0;
+}
+
+ssize_t ipc_shm_receive(int socket, char message[IPC_SHM_MESSAGE_BYTES], int *fd) {
+    descriptor_message control;
+    /* Room for exactly one descriptor: the kernel closes any others. */
+    struct msghdr header = {.msg_iov = &(struct iovec){message, IPC_SHM_MESSAGE_BYTES},
+                            .msg_iovlen = 1,
+                            .msg_control = &control,
+                            .msg_controllen = CMSG_LEN(sizeof *fd)};
+    ssize_t size = recvmsg(socket, &header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+    *fd = -1;
+    if (size < 0)
+        return kd_negative_errno();
+    if (header.msg_controllen >= CMSG_LEN(sizeof *fd) && control.header.cmsg_type == SCM_RIGHTS)
+        memcpy(fd, CMSG_DATA(&control.header), sizeof *fd);
+    return size;
+}
+
+void ipc_put_reference(ipc_writer *w, const char *key, ipc_shm_reference reference) {
+    ipc_begin_map(w, key);
+    ipc_put_uint(w, "shm", reference.handle);
+    ipc_put_uint(w, "offset", reference.offset);
+    ipc_put_uint(w, "size", reference.size);
+    ipc_end(w);
+}
+
+int ipc_read_reference(const ipc_value *value, ipc_shm_reference *out, kd_error *err) {
+    if (!ipc_find(value, "shm"))
+        return 0;
+    ipc_shm_reference reference = {0};
+    KD_TRY(ipc_check_keys(value, (const char *const[]){"shm", "offset", "size", NULL}, err));
+    KD_TRY(ipc_require(value, "size", err));
+    KD_TRY(ipc_get_uint(value, "shm", UINT64_MAX, &reference.handle, err));
+    KD_TRY(ipc_get_uint(value, "offset", IPC_SHM_MAX_BYTES, &reference.offset, err));
+    KD_TRY(ipc_get_uint(value, "size", IPC_SHM_MAX_BYTES, &reference.size, err));
+    *out = reference;
+    return 1;
+}
