@@ -21,7 +21,7 @@ typedef struct engine_usage {
 
 typedef enum engine_flow {
     ENGINE_CONTINUE,
-    ENGINE_HOLD, /* accepted, but give this task no more turns until engine_resume */
+    ENGINE_HOLD, /* accepted, but neither `row` nor `choose` is called again until engine_resume */
     ENGINE_STOP, /* accepted, and the task is complete */
 } engine_flow;
 
@@ -65,7 +65,11 @@ typedef struct engine_task {
 
 typedef struct engine_settings {
     const char *cache_dir; /* filled in by the daemon, not by the table */
-    size_t max_queue;
+    size_t max_queue;      /* unfinished tasks of one uid; its background tasks are counted apart */
+    size_t max_running;
+    size_t state_memory; /* 0 means all of the plan's */
+    size_t disk_size, disk_daily_writes;
+    double save_delay; /* seconds */
 } engine_settings;
 extern const kd_setting ENGINE_SETTINGS[];
 
@@ -73,9 +77,28 @@ int engine_start(model *m, const engine_settings *settings, engine **out, kd_err
 /* Ends every task with -ECANCELED, saves what is worth keeping, and frees the engine. */
 void engine_stop(engine *e);
 
+/* The most positions in one sequence: the plan's, or fewer under `state_memory`. */
+size_t engine_context(const engine *e);
+
 /* These may be called from any thread and do not block. An id whose task has finished is ignored. */
 typedef uint64_t engine_task_id;
 /* `*id` is set before any callback. On failure (-EBUSY past the queue's limit) there is no callback. */
 int engine_submit(engine *e, const engine_task *task, engine_task_id *id, kd_error *err);
 void engine_cancel(engine *e, engine_task_id id);
 void engine_resume(engine *e, engine_task_id id);
+
+typedef struct engine_status {
+    size_t queued, running, held;
+    size_t background;                                             /* of those */
+    size_t state_limit, state_used, state_reserved;                /* bytes; `reserved` is promised to running tasks */
+    size_t page_bytes, journal_bytes, snapshot_bytes, image_bytes; /* the parts of `state_used` */
+    size_t disk_used, disk_written_today;
+    size_t computed, reused, replayed, generated; /* sums over finished tasks */
+    size_t finished, failed, cancelled, refused, preempted;
+    size_t images_encoded, files_loaded, files_dropped;
+    double prompt_speed, decode_speed; /* positions a second over recent steps, all tasks together */
+    /* For a watchdog: while `working` is set, `progress` rises with each piece of a step. */
+    bool working;
+    uint64_t progress;
+} engine_status;
+void engine_read_status(engine *e, engine_status *out);
