@@ -1,0 +1,101 @@
+/* json.h - a JSON tree for values that reach a prompt. A model sees key order, repeated keys and the spelling of
+ * numbers, which ordinary JSON libraries lose; this tree keeps them. Values live as long as their document. */
+#pragma once
+
+#include <stdint.h>
+
+#include "base/error.h"
+#include "base/slice.h"
+
+#define KD_JSON_MAX_DEPTH 256
+#define KD_JSON_MAX_VALUES ((size_t)1 << 21) /* in one document */
+
+typedef enum kd_json_kind {
+    KD_JSON_NULL,
+    KD_JSON_BOOL,
+    KD_JSON_NUMBER,
+    KD_JSON_STRING,
+    KD_JSON_BYTES, /* an image's file: only built, never parsed, and written as null */
+    KD_JSON_ARRAY,
+    KD_JSON_OBJECT,
+} kd_json_kind;
+
+typedef struct kd_json {
+    kd_json_kind kind;
+    uint32_t count;  /* of children */
+    kd_slice key;    /* of an object's member; a NUL follows it */
+    kd_slice text;   /* a string's value, the bytes, or another scalar's spelling; a NUL follows all but bytes */
+    kd_slice source; /* where a parsed value stands in the parsed text */
+    struct kd_json *first, *last, *next;
+} kd_json;
+
+/* Zeroed, it is empty. When building fails, `failure` sticks and the builders return NULL, which they also accept. */
+typedef struct kd_json_doc {
+    struct kd_json_block *blocks;
+    size_t values;
+    int failure;
+} kd_json_doc;
+
+void kd_json_doc_release(kd_json_doc *doc);
+#define KD_AUTO_JSON_DOC KD_CLEANUP(kd_json_doc_release) kd_json_doc
+/* After building: 0, -ENOMEM, or -E2BIG for too many values. */
+int kd_json_doc_check(const kd_json_doc *doc, kd_error *err);
+
+/* Reading. These accept NULL, and a value of another kind. */
+
+#define KD_JSON_EACH(child, parent) /* NOLINTNEXTLINE(bugprone-macro-parentheses): a declaration */                    \
+    for (const kd_json *child = kd_json_first(parent); child; child = child->next)
+
+static inline const kd_json *kd_json_first(const kd_json *parent) {
+    return parent ? parent->first : NULL;
+}
+
+static inline bool kd_json_is(const kd_json *value, kd_json_kind kind) {
+    return value && value->kind == kind;
+}
+
+static inline bool kd_json_is_text(const kd_json *value, const char *text) {
+    return kd_json_is(value, KD_JSON_STRING) && kd_slice_is(value->text, text);
+}
+
+static inline bool kd_json_is_true(const kd_json *value) {
+    return kd_json_is(value, KD_JSON_BOOL) && kd_slice_is(value->text, "true");
+}
+
+/* The last member of that name, or NULL if there is none or it is null. Linear in the members. */
+const kd_json *kd_json_get(const kd_json *object, const char *key);
+/* For messages: "a string", "an array"; "nothing" for NULL. */
+const char *kd_json_describe(const kd_json *value);
+
+/* Building. The builder keeps nesting within KD_JSON_MAX_DEPTH, and strings and keys UTF-8. */
+
+/* A null, or an empty array or object. */
+kd_json *kd_json_new(kd_json_doc *doc, kd_json_kind kind);
+kd_json *kd_json_new_bool(kd_json_doc *doc, bool value);
+kd_json *kd_json_new_int(kd_json_doc *doc, int64_t value);
+kd_json *kd_json_new_uint(kd_json_doc *doc, uint64_t value);
+kd_json *kd_json_new_double(kd_json_doc *doc, double value);
+kd_json *kd_json_new_string(kd_json_doc *doc, kd_slice text); /* copied */
+kd_json *kd_json_new_bytes(kd_json_doc *doc, kd_slice bytes); /* borrowed */
+/* A value has one parent at most. Both return it. */
+kd_json *kd_json_append(kd_json *array, kd_json *value);
+kd_json *kd_json_put(kd_json_doc *doc, kd_json *object, kd_slice key, kd_json *value);
+
+/* Parsing. A lone surrogate becomes U+FFFD. Bad syntax or UTF-8 gives -EINVAL and names the byte; a limit -E2BIG. */
+
+typedef enum kd_json_syntax {
+    KD_JSON_STRICT,
+    KD_JSON_LENIENT, /* also control characters in strings, NaN, Infinity, and anything after the value */
+} kd_json_syntax;
+
+/* Only the values' `source` points into `text`. */
+int kd_json_parse(kd_json_doc *doc, kd_slice text, kd_json_syntax syntax, kd_json **out, kd_error *err);
+
+/* Writing, byte for byte as Python's json.dumps with ensure_ascii off. Failure shows in out->failed. */
+
+enum { KD_JSON_COMPACT = 0, KD_JSON_SPACED = 1, KD_JSON_SORTED = 2 };
+
+/* `style` is a sum of the above. NULL is written as null. */
+void kd_json_write(kd_buffer *out, const kd_json *value, unsigned style);
+/* A string's inside, without the quotes. */
+void kd_json_escape(kd_buffer *out, kd_slice text);
