@@ -1,0 +1,142 @@
+/* A job is claimed piece by piece from one countdown. Whoever claims a piece knows that the job cannot end before
+ * that piece does, so it may read the job's fields; and the caller waits for pieces, never for a thread that the
+ * kernel has not yet run. */
+#include "kernels/cpu/pool.h"
+
+#include <linux/futex.h>
+#include <pthread.h>
+#include <stdalign.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+enum { SPINS = 4000, CACHE_LINE = 64 }; /* about 100 microseconds */
+
+typedef struct worker {
+    kn_pool *pool;
+    pthread_t thread;
+} worker;
+
+struct kn_pool {
+    alignas(CACHE_LINE) atomic_long unclaimed; /* goes below zero when threads come too late */
+    kn_piece_fn run;
+    void *job;
+    size_t pieces;
+    alignas(CACHE_LINE) atomic_uint unfinished;
+    atomic_bool caller_asleep;
+    alignas(CACHE_LINE) atomic_uint jobs_started;
+    atomic_uint sleepers;
+    atomic_bool stopping;
+    worker *workers;
+    size_t worker_count;
+};
+
+static void sleep_while(atomic_uint *word, unsigned value) {
+    syscall(SYS_futex, word, FUTEX_WAIT_PRIVATE, value, NULL, NULL, 0);
+}
+
+static void wake(atomic_uint *word, size_t count) {
+    syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, count, NULL, NULL, 0);
+}
+
+/* Whether the word came to equal `value`, or to differ from it, within the spin. */
+static bool spin_until(atomic_uint *word, unsigned value, bool equal) {
+    for (int i = 0; i < SPINS; i++) {
+        if ((atomic_load(word) == value) == equal)
+            return true;
+#ifdef __x86_64__
+        __builtin_ia32_pause();
+#endif
+    }
+    return false;
+}
+
+static void run_pieces(kn_pool *pool, size_t thread) {
+    unsigned finished = 0;
+    for (long left; (left = atomic_fetch_sub(&pool->unclaimed, 1)) > 0; finished++)
+        pool->run(pool->job, pool->pieces - (size_t)left, thread);
+    if (finished && atomic_fetch_sub(&pool->unfinished, finished) == finished && atomic_load(&pool->caller_asleep))
+        wake(&pool->unfinished, 1);
+}
+
+static void *work(void *argument) {
+    worker *self = argument;
+    kn_pool *pool = self->pool;
+    for (;;) {
+        unsigned seen = atomic_load(&pool->jobs_started);
+        if (atomic_load(&pool->stopping))
+            return NULL;
+        run_pieces(pool, (size_t)(self - pool->workers) + 1);
+        if (!spin_until(&pool->jobs_started, seen, false)) {
+            atomic_fetch_add(&pool->sleepers, 1);
+            sleep_while(&pool->jobs_started, seen);
+            atomic_fetch_sub(&pool->sleepers, 1);
+        }
+    }
+}
+
+static void wait_for_pieces(kn_pool *pool) {
+    if (spin_until(&pool->unfinished, 0, true))
+        return;
+    atomic_store(&pool->caller_asleep, true);
+    for (unsigned left; (left = atomic_load(&pool->unfinished)) > 0;)
+        sleep_while(&pool->unfinished, left);
+    atomic_store(&pool->caller_asleep, false);
+}
+
+void kn_pool_run(kn_pool *pool, size_t pieces, kn_piece_fn run, void *job) {
+    if (pieces <= 1 || pool->worker_count == 0) {
+        for (size_t piece = 0; piece < pieces; piece++)
+            run(job, piece, 0);
+        return;
+    }
+    pool->run = run;
+    pool->job = job;
+    pool->pieces = pieces;
+    atomic_store(&pool->unfinished, (unsigned)pieces);
+    atomic_store(&pool->unclaimed, (long)pieces);
+    atomic_fetch_add(&pool->jobs_started, 1);
+    if (atomic_load(&pool->sleepers))
+        wake(&pool->jobs_started, pieces - 1);
+    run_pieces(pool, 0);
+    wait_for_pieces(pool);
+}
+
+int kn_pool_new(size_t threads, kn_pool **out, kd_error *err) {
+    kn_pool *pool = aligned_alloc(CACHE_LINE, sizeof *pool);
+    if (!pool)
+        return kd_no_memory(err);
+    *pool = (kn_pool){.workers = calloc(threads, sizeof(worker))};
+    int failure = pool->workers ? 0 : ENOMEM;
+    while (!failure && pool->worker_count + 1 < threads) {
+        worker *next = &pool->workers[pool->worker_count];
+        next->pool = pool;
+        failure = pthread_create(&next->thread, NULL, work, next);
+        if (!failure) {
+            pthread_setname_np(next->thread, "kernels");
+            pool->worker_count++;
+        }
+    }
+    if (failure) {
+        kn_pool_free(pool);
+        return kd_fail(err, -failure, "cannot start %zu threads: %s", threads, strerror(failure));
+    }
+    *out = pool;
+    return 0;
+}
+
+void kn_pool_free(kn_pool *pool) {
+    if (!pool)
+        return;
+    atomic_store(&pool->stopping, true);
+    atomic_fetch_add(&pool->jobs_started, 1);
+    wake(&pool->jobs_started, pool->worker_count);
+    for (size_t i = 0; i < pool->worker_count; i++)
+        pthread_join(pool->workers[i].thread, NULL);
+    free(pool->workers);
+    free(pool);
+}
