@@ -16,7 +16,10 @@ enum {
     KN_PAGE_POSITIONS = 64, /* in one page of an attention cache */
     KN_MAX_HEAD = 256,      /* the largest size of a KDA, indexer or vision head */
     KN_MAX_TAPS = 8,        /* of KDA's convolution */
-    KN_MAX_WIDTH = 65536,   /* of any row of activations */
+    KN_MAX_EXPERTS = 4096,
+    KN_MAX_CHOSEN = 64,
+    KN_MAX_MIX_ENTRIES = 257,
+    KN_MAX_WIDTH = 65536, /* of any row of activations */
 };
 
 typedef struct kn_backend kn_backend;

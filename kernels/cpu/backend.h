@@ -4,6 +4,7 @@
 
 #include "base/numbers.h"
 #include "kernels/cpu/cpu.h"
+#include "kernels/cpu/floats/floats.h"
 #include "kernels/cpu/pool.h"
 
 /* Operations size their parts to stay within these. */
@@ -13,6 +14,9 @@
 typedef struct kn_cpu {
     kn_backend backend;
     kn_isa isa;
+    const kn_row_kernels *rows;
+    const kn_kda_kernels *kda;
+    const kn_attention_kernels *attention;
     size_t threads;
     kn_pool *pool;
     void *shared_scratch; /* holds nothing from one operation to the next; pages cost memory only once touched */

@@ -10,6 +10,8 @@ const char *kn_isa_name(kn_isa isa);
 /* The widest set that this processor runs. KN_AVX2 includes FMA and F16C; KN_AVX512 is F, BW, DQ, VL and VNNI. */
 kn_isa kn_cpu_best_isa(void);
 
+bool kn_cpu_runs(kn_isa isa);
+
 /* One for each physical core that the process may use. */
 size_t kn_cpu_default_threads(void);
 

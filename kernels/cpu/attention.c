@@ -1,0 +1,212 @@
+/* attention.c - absorbed MLA over cached latents.
+ *
+ *     absorb    each head's query goes into the latent space
+ *     attend    a tile of queries meets one chunk of positions, all its heads sharing each read of a page
+ *     merge     a tile's chunks are added in order
+ *     project   each head's mixture of latents comes out as values
+ *
+ * Chunks let many threads share a single decoded token. Their bounds follow from a row's position alone, so a prompt
+ * splits the same sums at the same places. */
+#include <assert.h>
+#include <math.h>
+#include <string.h>
+
+#include "kernels/cpu/operations.h"
+#include "kernels/cpu/pages.h"
+#include "kernels/cpu/softmax.h"
+#include "kernels/exact_math.h"
+
+enum { TILE_COLUMNS = 32, LEAST_CHUNK = 256, MOST_CHUNKS = 64, MERGE_SLICE = 128, WAVE_TILES = 256 };
+
+/* Work goes in waves of about this much scratch, which stay in the last-level cache. */
+#define WAVE_BYTES (8 * KD_MIB)
+
+/* Queries that see the same keys: some heads of one row, or all heads of a few rows within a page. */
+typedef struct tile {
+    const kn_span *span;
+    const uint32_t *chosen; /* the positions seen, when not all are */
+    size_t row, rows, head, heads;
+    size_t columns; /* rows * heads, padded to whole vectors */
+    size_t seen;    /* by the last row */
+    size_t chunk_length, chunks, first_piece;
+    float *queries; /* [cache width, columns] */
+    char *partials; /* a kn_softmax for each chunk */
+} tile;
+
+typedef struct attention_job {
+    const kn_cpu *cpu;
+    const kn_attention *op;
+    size_t latent, first_row, rows;
+    float *vectors; /* [rows, heads, cache width]: the absorbed queries, and later the mixtures of latents */
+    tile tiles[WAVE_TILES];
+    size_t tile_count;
+} attention_job;
+
+static float *vector_of(const attention_job *job, size_t row, size_t head) {
+    return job->vectors + ((row - job->first_row) * job->op->heads + head) * job->op->cache.width;
+}
+
+static kn_softmax *partial_of(const attention_job *job, const tile *t, size_t chunk) {
+    return (kn_softmax *)(t->partials + chunk * kn_softmax_bytes(job->latent, t->columns));
+}
+
+/* Some of a head's rows of kv_b_proj. */
+static kn_matrix head_matrix(const kn_attention *op, size_t head, size_t first, size_t rows) {
+    size_t offset = (head * (op->nope + op->value) + first) * kn_row_bytes(op->up->type, op->up->cols);
+    return (kn_matrix){
+        .type = op->up->type, .rows = rows, .cols = op->up->cols, .data = (const char *)op->up->data + offset};
+}
+
+static void absorb(void *argument, size_t head, size_t thread) {
+    (void)thread;
+    const attention_job *job = argument;
+    const kn_attention *op = job->op;
+    size_t shared = op->cache.width - job->latent;
+    kn_matrix keys = head_matrix(op, head, 0, op->nope);
+    for (size_t row = job->first_row; row < job->first_row + job->rows; row++) {
+        const float *query = op->queries + (row * op->heads + head) * (op->nope + shared);
+        float *absorbed = vector_of(job, row, head);
+        job->cpu->attention->apply_transposed(absorbed, &keys, query);
+        memcpy(absorbed + job->latent, query + op->nope, shared * sizeof(float));
+    }
+}
+
+static void lay_out_queries(void *argument, size_t piece, size_t thread) {
+    (void)thread;
+    const attention_job *job = argument;
+    const tile *t = &job->tiles[piece];
+    size_t width = job->op->cache.width;
+    float scale = 1 / sqrtf((float)(job->op->nope + width - job->latent));
+    kn_rows_to_columns(t->queries, t->columns, vector_of(job, t->row, t->head), width, t->rows * t->heads, width,
+                       scale);
+}
+
+static void attend(void *argument, size_t piece, size_t thread) {
+    const attention_job *job = argument;
+    const tile *t = job->tiles;
+    while (piece >= t->first_piece + t->chunks)
+        t++;
+    kn_cache cache = job->op->cache;
+    size_t chunk = piece - t->first_piece;
+    size_t start = chunk * t->chunk_length, end = kd_min(start + t->chunk_length, t->seen);
+    kn_key_block block = {.queries = t->queries,
+                          .columns = t->columns,
+                          .key_width = cache.width,
+                          .value_width = job->latent,
+                          .stride = cache.width,
+                          .group = t->heads};
+    for (size_t first = start; first < end; first += block.count) {
+        block.count = kd_min(KN_KEY_BLOCK, end - first);
+        block.hidden = first + block.count == t->seen ? t->rows - 1 : 0;
+        block.keys = block.values = kn_cached_rows(job->cpu, cache, t->span, t->chosen, first, block.count,
+                                                   kn_thread_scratch(job->cpu, thread));
+        kn_softmax_add(job->cpu, partial_of(job, t, chunk), &block, first == start);
+    }
+}
+
+/* shares[chunk, column]: what each chunk's sums count for in the whole softmax. */
+static void chunk_shares(const attention_job *job, const tile *t, float *shares) {
+    for (size_t j = 0; j < t->columns; j++) {
+        float peak = -INFINITY, total = 0;
+        for (size_t chunk = 0; chunk < t->chunks; chunk++)
+            peak = fmaxf(peak, partial_of(job, t, chunk)->peak[j]);
+        for (size_t chunk = 0; chunk < t->chunks; chunk++) {
+            const kn_softmax *partial = partial_of(job, t, chunk);
+            shares[chunk * t->columns + j] = kn_exp(partial->peak[j] - peak);
+            total += partial->total[j] * shares[chunk * t->columns + j];
+        }
+        for (size_t chunk = 0; chunk < t->chunks; chunk++)
+            shares[chunk * t->columns + j] /= total;
+    }
+}
+
+static void merge(void *argument, size_t piece, size_t thread) {
+    (void)thread;
+    const attention_job *job = argument;
+    size_t slices = kd_div_up(job->latent, MERGE_SLICE);
+    const tile *t = &job->tiles[piece / slices];
+    size_t first = piece % slices * MERGE_SLICE, count = kd_min(MERGE_SLICE, job->latent - first);
+    float shares[MOST_CHUNKS * TILE_COLUMNS], merged[MERGE_SLICE * TILE_COLUMNS] = {0};
+    chunk_shares(job, t, shares);
+    for (size_t chunk = 0; chunk < t->chunks; chunk++)
+        job->cpu->attention->add_columns(merged, partial_of(job, t, chunk)->sums + first * t->columns,
+                                         shares + chunk * t->columns, count, t->columns);
+    float *mixture = vector_of(job, t->row, t->head) + first;
+    for (size_t j = 0; j < t->rows * t->heads; j++, mixture += job->op->cache.width)
+        for (size_t i = 0; i < count; i++)
+            mixture[i] = merged[i * t->columns + j];
+}
+
+static void project(void *argument, size_t head, size_t thread) {
+    (void)thread;
+    const attention_job *job = argument;
+    const kn_attention *op = job->op;
+    kn_matrix values = head_matrix(op, head, op->nope, op->value);
+    for (size_t row = job->first_row; row < job->first_row + job->rows; row++) {
+        size_t offset = (row * op->heads + head) * op->value;
+        job->cpu->attention->apply(op->out + offset, &values, vector_of(job, row, head));
+        if (op->gate)
+            job->cpu->rows->gate(op->out + offset, op->gate + offset, op->value);
+    }
+}
+
+/* The tile that starts at a (row, head) pair, counted through the batch. */
+static tile tile_at(const attention_job *job, size_t pair) {
+    const kn_attention *op = job->op;
+    tile t = {.row = pair / op->heads, .head = pair % op->heads, .rows = 1, .chunk_length = LEAST_CHUNK};
+    t.span = kn_span_of_row(op->batch, t.row);
+    t.heads = kd_min(TILE_COLUMNS, op->heads - t.head);
+    size_t position = kn_position_of_row(t.span, t.row);
+    if (op->kept && position >= op->keep) {
+        t.chosen = op->kept + t.row * op->keep;
+    } else if (op->heads < TILE_COLUMNS) {
+        size_t end_row = kd_min(t.span->first_row + t.span->rows, job->first_row + job->rows);
+        t.rows =
+            kd_min(kd_min(TILE_COLUMNS / op->heads, end_row - t.row), KN_PAGE_POSITIONS - position % KN_PAGE_POSITIONS);
+        if (op->kept)
+            t.rows = kd_min(t.rows, op->keep - position);
+    }
+    t.seen = t.chosen ? op->keep : position + t.rows;
+    t.columns = kd_round_up(t.rows * t.heads, job->cpu->attention->lanes);
+    while (t.chunk_length * MOST_CHUNKS < t.seen)
+        t.chunk_length *= 2;
+    t.chunks = kd_div_up(t.seen, t.chunk_length);
+    return t;
+}
+
+/* Attends for a wave of tiles from `pair` on, and returns the pair after them. */
+static size_t run_wave(attention_job *job, size_t pair) {
+    const kn_cpu *cpu = job->cpu;
+    char *scratch = (char *)cpu->shared_scratch + KN_SHARED_SCRATCH_BYTES / 4;
+    size_t used = 0, pieces = 0, end = (job->first_row + job->rows) * job->op->heads;
+    for (job->tile_count = 0; pair < end && job->tile_count < WAVE_TILES && used < WAVE_BYTES; job->tile_count++) {
+        tile t = tile_at(job, pair);
+        t.first_piece = pieces;
+        t.queries = (float *)(scratch + used);
+        used += job->op->cache.width * t.columns * sizeof(float);
+        t.partials = scratch + used;
+        used += t.chunks * kn_softmax_bytes(job->latent, t.columns);
+        pieces += t.chunks;
+        pair += t.rows * t.heads;
+        job->tiles[job->tile_count] = t;
+    }
+    assert(used <= KN_SHARED_SCRATCH_BYTES / 4 * 3);
+    kn_pool_run(cpu->pool, job->tile_count, lay_out_queries, job);
+    kn_pool_run(cpu->pool, pieces, attend, job);
+    kn_pool_run(cpu->pool, job->tile_count * kd_div_up(job->latent, MERGE_SLICE), merge, job);
+    return pair;
+}
+
+void kn_cpu_attention(kn_backend *backend, const kn_attention *attention) {
+    const kn_cpu *cpu = kn_cpu_of(backend);
+    attention_job job = {.cpu = cpu, .op = attention, .latent = attention->up->cols, .vectors = cpu->shared_scratch};
+    size_t most_rows = WAVE_BYTES / (attention->heads * attention->cache.width * sizeof(float));
+    assert(most_rows > 0);
+    for (; job.first_row < attention->batch.rows; job.first_row += job.rows) {
+        job.rows = kd_min(most_rows, attention->batch.rows - job.first_row);
+        kn_pool_run(cpu->pool, attention->heads, absorb, &job);
+        for (size_t pair = job.first_row * attention->heads; pair < (job.first_row + job.rows) * attention->heads;)
+            pair = run_wave(&job, pair);
+        kn_pool_run(cpu->pool, attention->heads, project, &job);
+    }
+}

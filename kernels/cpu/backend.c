@@ -1,0 +1,120 @@
+/* backend.c - the CPU's table of operations, and its memory. */
+#include <string.h>
+#include <sys/mman.h>
+
+#include "base/cleanup.h"
+#include "kernels/cpu/operations.h"
+#include "kernels/cpu/products.h"
+
+#define HUGE_PAGE (2 * KD_MIB)
+#ifdef __SANITIZE_ADDRESS__
+#define LEAST_MAPPED SIZE_MAX /* only the heap is checked for overruns */
+#else
+#define LEAST_MAPPED (128 * KD_KIB)
+#endif
+
+/* Large buffers are mappings of their own, so that freeing one gives its memory back and the budget holds. */
+static void *cpu_alloc(kn_backend *backend, size_t bytes) {
+    (void)backend;
+    if (bytes < LEAST_MAPPED) {
+        void *buffer;
+        return posix_memalign(&buffer, 64, kd_max(bytes, 1)) == 0 ? buffer : NULL;
+    }
+    void *buffer = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (buffer == MAP_FAILED)
+        return NULL;
+    if (bytes >= HUGE_PAGE)
+        madvise(buffer, bytes, MADV_HUGEPAGE);
+    return buffer;
+}
+
+static void cpu_free(kn_backend *backend, void *buffer, size_t bytes) {
+    (void)backend;
+    if (bytes < LEAST_MAPPED)
+        free(buffer);
+    else if (buffer)
+        munmap(buffer, bytes);
+}
+
+static void cpu_copy(kn_backend *backend, void *to, const void *from, size_t bytes) {
+    (void)backend;
+    memcpy(to, from, bytes);
+}
+
+/* Operations have ended when they return, and cannot fail. */
+static int cpu_sync(kn_backend *backend, kd_error *err) {
+    (void)backend, (void)err;
+    return 0;
+}
+
+static void cpu_close(kn_backend *backend) {
+    kn_cpu *cpu = kn_cpu_of(backend);
+    kn_pool_free(cpu->pool);
+    cpu_free(backend, cpu->shared_scratch, KN_SHARED_SCRATCH_BYTES);
+    cpu_free(backend, cpu->thread_scratch, cpu->threads * KN_THREAD_SCRATCH_BYTES);
+    free(cpu);
+}
+
+static const kn_ops CPU_OPS = {
+    .close = cpu_close,
+    .alloc = cpu_alloc,
+    .free = cpu_free,
+    .write = cpu_copy,
+    .read = cpu_copy,
+    .copy = cpu_copy,
+    .sync = cpu_sync,
+    .embed = kn_cpu_embed,
+    .add = kn_cpu_add,
+    .norm = kn_cpu_norm,
+    .mix = kn_cpu_mix,
+    .quantize = kn_cpu_quantize,
+    .matmul = kn_cpu_matmul,
+    .mlp = kn_cpu_mlp,
+    .route = kn_cpu_route,
+    .combine = kn_cpu_combine,
+    .kda = kn_cpu_kda,
+    .cache_rows = kn_cpu_cache_rows,
+    .select_keys = kn_cpu_select_keys,
+    .attention = kn_cpu_attention,
+    .gelu = kn_cpu_gelu,
+    .rotate_patches = kn_cpu_rotate_patches,
+    .attend_patches = kn_cpu_attend_patches,
+};
+
+static const kn_cpu VARIANTS[KN_ISA_COUNT] = {
+    [KN_SCALAR] = {.rows = &kn_rows_scalar, .kda = &kn_kda_scalar, .attention = &kn_attention_scalar},
+#ifdef __x86_64__
+    [KN_AVX2] = {.rows = &kn_rows_avx2, .kda = &kn_kda_avx2, .attention = &kn_attention_avx2},
+    [KN_AVX512] = {.rows = &kn_rows_avx512, .kda = &kn_kda_avx512, .attention = &kn_attention_avx512},
+#endif
+};
+
+bool kn_cpu_runs(kn_isa isa) {
+    kn_isa best = kn_cpu_best_isa();
+    return isa <= best || (best == KN_AVX2 && VARIANTS[isa].rows->emulated);
+}
+
+int kn_cpu_open(kn_isa isa, size_t threads, kn_backend **out, kd_error *err) {
+    if (!kn_cpu_runs(isa))
+        return kd_fail(err, -ENOTSUP, "this processor does not run the %s kernels; the best that it runs is %s",
+                       kn_isa_name(isa), kn_isa_name(kn_cpu_best_isa()));
+    kn_cpu *cpu = malloc(sizeof *cpu);
+    if (!cpu)
+        return kd_no_memory(err);
+    *cpu = VARIANTS[isa];
+    cpu->backend = (kn_backend){.ops = &CPU_OPS,
+                                .name = "cpu",
+                                .device = kn_isa_name(isa),
+                                .workspace_bytes = KN_SHARED_SCRATCH_BYTES + threads * KN_THREAD_SCRATCH_BYTES};
+    cpu->isa = isa;
+    cpu->threads = threads;
+    cpu->shared_scratch = cpu_alloc(&cpu->backend, KN_SHARED_SCRATCH_BYTES);
+    cpu->thread_scratch = cpu_alloc(&cpu->backend, threads * KN_THREAD_SCRATCH_BYTES);
+    int r = cpu->shared_scratch && cpu->thread_scratch ? kn_pool_new(threads, &cpu->pool, err) : kd_no_memory(err);
+    if (r < 0) {
+        cpu_close(&cpu->backend);
+        return r;
+    }
+    *out = &cpu->backend;
+    return 0;
+}

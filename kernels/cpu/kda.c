@@ -1,0 +1,146 @@
+/* kda.c - Kimi Delta Attention, step by step. One piece takes one head of one span from its projections to its
+ * gated output, a block of tokens at a time, so that everything between stays in cache. */
+#include <math.h>
+#include <string.h>
+
+#include "kernels/cpu/operations.h"
+#include "kernels/exact_math.h"
+
+enum { Q, K, V, STREAMS };
+
+typedef struct kda_job {
+    const kn_cpu *cpu;
+    const kn_kda *kda;
+} kda_job;
+
+typedef struct head {
+    const kn_cpu *cpu;
+    const kn_kda *kda;
+    const kn_span *span;
+    size_t index;
+    size_t channel;  /* the head's first */
+    size_t channels; /* of all heads */
+} head;
+
+typedef struct block_scratch {
+    float streams[STREAMS][KN_KDA_BLOCK * KN_MAX_HEAD];
+    float decay[KN_KDA_BLOCK * KN_MAX_HEAD], out[KN_KDA_BLOCK * KN_MAX_HEAD];
+    float beta[KN_KDA_BLOCK];
+} block_scratch;
+
+static const float NO_HISTORY[KN_MAX_HEAD];
+
+static float *matrix_in(const head *h, const void *state) {
+    return (float *)((const char *)state + h->kda->state_offset) + h->channel * h->kda->head_size;
+}
+
+static float *window_in(const head *h, const void *state, size_t stream, size_t age) {
+    const kn_kda *kda = h->kda;
+    return (float *)((const char *)state + kda->state_offset) +
+           (kda->head_size + stream * (kda->taps - 1) + age) * h->channels + h->channel;
+}
+
+/* The head's part of a row of a [rows, P] buffer. */
+static size_t offset_of(const head *h, size_t token) {
+    return (h->span->first_row + token) * h->channels + h->channel;
+}
+
+/* A stream's projections as one sequence: the saved window, and then the span's rows. */
+static const float *projected(const head *h, size_t stream, size_t index) {
+    const kn_kda *kda = h->kda;
+    if (index >= kda->taps - 1)
+        return (stream == Q ? kda->q : stream == K ? kda->k : kda->v) + offset_of(h, index - (kda->taps - 1));
+    return h->span->state_in ? window_in(h, h->span->state_in, stream, index) : NO_HISTORY;
+}
+
+static void convolve(const head *h, size_t stream, size_t token, float *out) {
+    const kn_kda *kda = h->kda;
+    size_t size = kda->head_size;
+    const float *inputs[KN_MAX_TAPS];
+    for (size_t tap = 0; tap < kda->taps; tap++)
+        inputs[tap] = projected(h, stream, token + tap);
+    h->cpu->kda->convolve(out, inputs, kda->conv + stream * kda->taps * h->channels + h->channel, h->channels,
+                          kda->taps, size);
+    if (stream != V) {
+        float length = sqrtf(h->cpu->rows->dot(out, out, size) + 1e-6f);
+        h->cpu->rows->scale(out, out, NULL, 1 / (stream == Q ? length * sqrtf((float)size) : length), size);
+    }
+}
+
+static void prefetch(const float *values, size_t count) {
+    for (size_t i = 0; i < count; i += 16)
+        __builtin_prefetch(values + i, 0, 2);
+}
+
+/* A head's values lie a whole row apart, which the processor does not foresee. */
+static void prefetch_token(const head *h, size_t token) {
+    const kn_kda *kda = h->kda;
+    const float *buffers[] = {kda->k, kda->v, kda->decay, kda->q, kda->gate};
+    for (size_t i = 0; token < h->span->rows && i < (kda->out ? 5 : 3); i++)
+        prefetch(buffers[i] + offset_of(h, token), kda->head_size);
+}
+
+static void prepare_block(const head *h, size_t first, size_t tokens, block_scratch *scratch) {
+    const kn_kda *kda = h->kda;
+    size_t size = kda->head_size;
+    for (size_t t = 0; t < tokens; t++) {
+        prefetch_token(h, first + t + 2);
+        for (size_t stream = kda->out ? Q : K; stream < STREAMS; stream++)
+            convolve(h, stream, first + t, scratch->streams[stream] + t * size);
+        h->cpu->kda->decay(scratch->decay + t * size, kda->decay + offset_of(h, first + t),
+                           kda->decay_bias + h->channel, kda->decay_rate[h->index], kda->lower_bound, size);
+        scratch->beta[t] = kn_sigmoid(kda->beta[(h->span->first_row + first + t) * kda->heads + h->index]);
+    }
+}
+
+static void finish_block(const head *h, size_t first, size_t tokens, const block_scratch *scratch) {
+    const kn_kda *kda = h->kda;
+    size_t size = kda->head_size;
+    for (size_t t = 0; t < tokens; t++) {
+        const float *read = scratch->out + t * size;
+        float *out = kda->out + offset_of(h, first + t);
+        h->cpu->rows->scale(out, read, kda->norm, kn_inverse_rms(h->cpu, read, size, kda->eps), size);
+        h->cpu->rows->gate(out, kda->gate + offset_of(h, first + t), size);
+    }
+}
+
+/* Oldest first, so that a window can shift within itself. */
+static void save_windows(const head *h) {
+    for (size_t stream = 0; stream < STREAMS; stream++)
+        for (size_t age = 0; age < h->kda->taps - 1; age++)
+            memcpy(window_in(h, h->span->state_out, stream, age), projected(h, stream, h->span->rows + age),
+                   h->kda->head_size * sizeof(float));
+}
+
+static void run_head(void *argument, size_t piece, size_t thread) {
+    const kda_job *job = argument;
+    const kn_kda *kda = job->kda;
+    size_t size = kda->head_size, index = piece % kda->heads;
+    head h = {job->cpu, kda, &kda->batch.spans[piece / kda->heads], index, index * size, kda->heads * size};
+    block_scratch *scratch = kn_thread_scratch(job->cpu, thread);
+    kn_kda_block block = {.out = kda->out ? scratch->out : NULL,
+                          .q = scratch->streams[Q],
+                          .k = scratch->streams[K],
+                          .v = scratch->streams[V],
+                          .decay = scratch->decay,
+                          .beta = scratch->beta,
+                          .state_out = matrix_in(&h, h.span->state_out),
+                          .size = size};
+    block.state_in =
+        h.span->state_in ? matrix_in(&h, h.span->state_in) : memset(block.state_out, 0, size * size * sizeof(float));
+    prefetch(block.state_in, size * size);
+    for (size_t first = 0; first < h.span->rows; first += block.tokens) {
+        block.tokens = kd_min(KN_KDA_BLOCK, h.span->rows - first);
+        prepare_block(&h, first, block.tokens, scratch);
+        job->cpu->kda->recur(&block);
+        block.state_in = block.state_out;
+        if (kda->out)
+            finish_block(&h, first, block.tokens, scratch);
+    }
+    save_windows(&h);
+}
+
+void kn_cpu_kda(kn_backend *backend, const kn_kda *kda) {
+    kda_job job = {kn_cpu_of(backend), kda};
+    kn_pool_run(job.cpu->pool, kda->batch.span_count * kda->heads, run_head, &job);
+}
