@@ -45,7 +45,8 @@ size_t kn_matrix_bytes(kn_type type, size_t rows, size_t cols);
  * follow one another. */
 enum { KN_PANEL_ROWS = 16 };
 
-/* Converts an F32 or BF16 matrix to Q8 or Q4: kn_matrix_bytes at `out`, the same on every machine. Thread-safe. */
+/* Converts an F32 or BF16 matrix to Q8 or Q4: kn_matrix_bytes at `out`, the same on every machine. Thread-safe.
+ * A block that holds a NaN or an infinity becomes all NaN. */
 void kn_pack(const kn_matrix *source, kn_type type, void *out);
 
 /* The values of one row of a matrix of any type. */

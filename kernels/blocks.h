@@ -1,0 +1,54 @@
+/* blocks.h - the bytes of quantised weights; docs/arithmetic.md draws them.
+ *
+ * A packed matrix is its panels in order, the last one filled up with zero rows, and a panel is its blocks from left
+ * to right. A block gives each of the panel's rows four bytes in turn, so a vector's 32-bit lanes are rows. */
+#pragma once
+
+#include <string.h>
+
+#include "kernels/layout.h"
+
+typedef struct kn_q8_block {
+    uint16_t scales[KN_PANEL_ROWS];               /* BF16 */
+    int8_t codes[KN_BLOCK / 4][KN_PANEL_ROWS][4]; /* -127 to 127 */
+} kn_q8_block;
+
+typedef struct kn_q4_block {
+    uint16_t scales[KN_PANEL_ROWS];
+    uint8_t codes[KN_BLOCK / 8][KN_PANEL_ROWS][4]; /* two columns a byte, the even one low, as in MXFP4 */
+} kn_q4_block;
+
+/* Fitted to Gaussian and heavy-tailed blocks. They stay within 32 so that eight products add up in 16 bits. */
+static const int8_t KN_Q4_LEVELS[16] = {-32, -25, -19, -15, -11, -8, -5, -2, 0, 2, 5, 8, 11, 15, 20, 27};
+
+/* Twice the values of MXFP4's codes. */
+static const int8_t KN_MXFP4_LEVELS[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+
+static inline float kn_float_of_bits(uint32_t bits) {
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+static inline uint32_t kn_bits_of_float(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+/* What multiplies KN_MXFP4_LEVELS. Byte 0 gives zero, and 255, which stands for NaN, gives infinity. */
+static inline float kn_mxfp4_scale(uint8_t byte) {
+    return kn_float_of_bits((uint32_t)byte << 23) * 0.5f;
+}
+
+/* One row's part of a block: its values are levels * scale. */
+typedef struct kn_levels {
+    int8_t levels[KN_BLOCK];
+    float scale;
+} kn_levels;
+
+/* Of a Q8, Q4 or MXFP4 matrix. */
+kn_levels kn_read_levels(const kn_matrix *matrix, size_t row, size_t block);
+
+/* The values in one block of a row, of a matrix of any type. Columns past the last read as zero. */
+void kn_read_values(const kn_matrix *matrix, size_t row, size_t block, float out[KN_BLOCK]);

@@ -1,0 +1,86 @@
+/* scalar.c - the products in plain C: the definition that every other kernel equals bit for bit. */
+#include "base/numbers.h"
+#include "kernels/cpu/products/tile.h"
+#include "kernels/exact_math.h"
+
+static void quantize(kn_q8_span out, const float *x) {
+    for (size_t block = 0; block < out.blocks; block++, x += KN_BLOCK) {
+        uint32_t peak_bits = 0; /* magnitudes order as their bits do, with NaN on top */
+        for (size_t i = 0; i < KN_BLOCK; i++)
+            peak_bits = kd_max(peak_bits, kn_bits_of_float(fabsf(x[i])));
+        float peak = kn_float_of_bits(peak_bits);
+        bool ordinary = peak >= KN_LEAST_ROW_PEAK && isfinite(peak);
+        out.scales[block] = peak < KN_LEAST_ROW_PEAK ? 0 : peak / 127;
+        for (size_t i = 0; i < KN_BLOCK; i++)
+            out.codes[block * KN_BLOCK + i] = (int8_t)(ordinary ? rintf(x[i] * (127 / peak)) : 0);
+    }
+}
+
+static void stage(kn_form form, char *records, size_t stride, kn_q8_span from) {
+    (void)form;
+    for (size_t block = 0; block < from.blocks; block++) {
+        kn_levels *record = (kn_levels *)(records + block * stride);
+        memcpy(record->levels, from.codes + block * KN_BLOCK, KN_BLOCK);
+        record->scale = from.scales[block];
+    }
+}
+
+static void add_integer_block(const kn_tile *tile, size_t output, size_t block, float *sums) {
+    kn_levels weights = kn_read_levels(tile->weights.matrix, output, block);
+    const kn_levels *x = (const kn_levels *)tile->records + block * tile->rows;
+    for (size_t row = 0; row < tile->rows; row++) {
+        int32_t sum = 0;
+        for (size_t i = 0; i < KN_BLOCK; i++)
+            sum += weights.levels[i] * x[row].levels[i];
+        /* sum * scale, rounded once, in the form that spares vector code a conversion */
+        float scaled = fmaf(KN_SUM_BIAS + (float)sum, weights.scale, -KN_SUM_BIAS * weights.scale);
+        sums[row] = fmaf(scaled, x[row].scale, sums[row]);
+    }
+}
+
+static void add_float_block(const kn_tile *tile, size_t output, size_t block, float *sums) {
+    float weights[KN_BLOCK];
+    kn_read_values(tile->weights.matrix, output, block, weights);
+    const float *x = (const float *)tile->records + block * tile->rows * KN_BLOCK;
+    for (size_t row = 0; row < tile->rows; row++)
+        for (size_t i = 0; i < KN_BLOCK; i++)
+            sums[row] = fmaf(weights[i], x[row * KN_BLOCK + i], sums[row]);
+}
+
+static void multiply(const kn_tile *tile, kn_sums *out) {
+    size_t blocks = kd_div_up(tile->weights.matrix->cols, KN_BLOCK);
+    memset(out->of, 0, tile->rows * sizeof out->of[0]);
+    for (size_t output = 0; output < tile->weights.count; output++)
+        for (size_t first = 0; first < blocks; first += KN_SEGMENT_BLOCKS) {
+            float segment[KN_TILE_ROWS] = {0};
+            for (size_t block = first; block < kd_min(first + KN_SEGMENT_BLOCKS, blocks); block++)
+                if (tile->form == KN_FORM_FLOATS)
+                    add_float_block(tile, tile->weights.first + output, block, segment);
+                else
+                    add_integer_block(tile, tile->weights.first + output, block, segment);
+            for (size_t row = 0; row < tile->rows; row++)
+                out->of[row][output] += segment[row];
+        }
+}
+
+static float soft_cap(float x, float bound) {
+    return bound * kn_tanh(x / bound);
+}
+
+static void activate(float *gate, const float *up, size_t count, kn_activation activation) {
+    for (size_t i = 0; i < count; i++) {
+        float a = activation.situ ? soft_cap(gate[i], activation.gate_beta) : gate[i];
+        float b = activation.situ && activation.up_beta != 0 ? soft_cap(up[i], activation.up_beta) : up[i];
+        gate[i] = a * kn_sigmoid(gate[i]) * b;
+    }
+}
+
+const kn_tile_kernels kn_tile_kernels_scalar = {
+    .record_bytes = {[KN_FORM_FLOATS] = sizeof(float[KN_BLOCK]),
+                     [KN_FORM_BYTES] = sizeof(kn_levels),
+                     [KN_FORM_NIBBLES] = sizeof(kn_levels)},
+    .quantize = quantize,
+    .stage = stage,
+    .multiply = multiply,
+    .activate = activate,
+};
