@@ -24,7 +24,7 @@ enum {
 
 typedef struct kn_backend kn_backend;
 
-/* The rows of a batch that continue one sequence. */
+/* The rows of a batch that continue one sequence. A span may start from the state_out of the span just before it. */
 typedef struct kn_span {
     size_t first_row, rows;
     size_t position;      /* of the first row */
@@ -158,12 +158,14 @@ typedef enum kn_gelu { KN_GELU_TANH, KN_GELU_ERF } kn_gelu;
 
 typedef struct kn_ops {
     void (*close)(kn_backend *);
-    /* Aligned to 64 bytes and not cleared; NULL without memory. These two may be called from any thread. */
+    /* Aligned to 64 bytes and not cleared; NULL without memory.
+     * These four may be called from any thread, for a buffer that no operation is writing. */
     void *(*alloc)(kn_backend *, size_t bytes);
     void (*free)(kn_backend *, void *buffer, size_t bytes);
     void (*write)(kn_backend *, void *to, const void *host, size_t bytes);
     void (*read)(kn_backend *, void *host, const void *from, size_t bytes);
     void (*copy)(kn_backend *, void *to, const void *from, size_t bytes);
+    void (*clear)(kn_backend *, void *buffer, size_t bytes);
     int (*sync)(kn_backend *, kd_error *err);
 
     void (*embed)(kn_backend *, float *out, const kn_matrix *table, const uint32_t *host_ids, size_t count);
@@ -194,6 +196,7 @@ struct kn_backend {
     const char *name;       /* "cpu" */
     const char *device;     /* what decides the bits, such as "avx2": a part of the fingerprint */
     size_t workspace_bytes; /* the most that operations hold for themselves */
+    size_t brief_work;      /* 8-bit multiply-adds that take about a tenth of a second */
 };
 
 static inline void kn_close(kn_backend *backend) {

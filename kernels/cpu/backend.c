@@ -41,6 +41,11 @@ static void cpu_copy(kn_backend *backend, void *to, const void *from, size_t byt
     memcpy(to, from, bytes);
 }
 
+static void cpu_clear(kn_backend *backend, void *buffer, size_t bytes) {
+    (void)backend;
+    memset(buffer, 0, bytes);
+}
+
 /* Operations have ended when they return, and cannot fail. */
 static int cpu_sync(kn_backend *backend, kd_error *err) {
     (void)backend, (void)err;
@@ -62,6 +67,7 @@ static const kn_ops CPU_OPS = {
     .write = cpu_copy,
     .read = cpu_copy,
     .copy = cpu_copy,
+    .clear = cpu_clear,
     .sync = cpu_sync,
     .embed = kn_cpu_embed,
     .add = kn_cpu_add,
@@ -89,6 +95,9 @@ static const kn_cpu VARIANTS[KN_ISA_COUNT] = {
 #endif
 };
 
+static const size_t BRIEF_WORK[KN_ISA_COUNT] = {
+    [KN_SCALAR] = 2e8, [KN_AVX2] = 6e9, [KN_AVX512] = 15e9}; /* of a thread */
+
 bool kn_cpu_runs(kn_isa isa) {
     kn_isa best = kn_cpu_best_isa();
     return isa <= best || (best == KN_AVX2 && VARIANTS[isa].rows->emulated);
@@ -105,6 +114,7 @@ int kn_cpu_open(kn_isa isa, size_t threads, kn_backend **out, kd_error *err) {
     cpu->backend = (kn_backend){.ops = &CPU_OPS,
                                 .name = "cpu",
                                 .device = kn_isa_name(isa),
+                                .brief_work = threads * BRIEF_WORK[isa],
                                 .workspace_bytes = KN_SHARED_SCRATCH_BYTES + threads * KN_THREAD_SCRATCH_BYTES};
     cpu->isa = isa;
     cpu->threads = threads;

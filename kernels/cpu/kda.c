@@ -112,35 +112,50 @@ static void save_windows(const head *h) {
                    h->kda->head_size * sizeof(float));
 }
 
-static void run_head(void *argument, size_t piece, size_t thread) {
-    const kda_job *job = argument;
-    const kn_kda *kda = job->kda;
-    size_t size = kda->head_size, index = piece % kda->heads;
-    head h = {job->cpu, kda, &kda->batch.spans[piece / kda->heads], index, index * size, kda->heads * size};
-    block_scratch *scratch = kn_thread_scratch(job->cpu, thread);
+static void run_head(const head *h, block_scratch *scratch) {
+    const kn_kda *kda = h->kda;
+    size_t size = kda->head_size;
     kn_kda_block block = {.out = kda->out ? scratch->out : NULL,
                           .q = scratch->streams[Q],
                           .k = scratch->streams[K],
                           .v = scratch->streams[V],
                           .decay = scratch->decay,
                           .beta = scratch->beta,
-                          .state_out = matrix_in(&h, h.span->state_out),
+                          .state_out = matrix_in(h, h->span->state_out),
                           .size = size};
     block.state_in =
-        h.span->state_in ? matrix_in(&h, h.span->state_in) : memset(block.state_out, 0, size * size * sizeof(float));
+        h->span->state_in ? matrix_in(h, h->span->state_in) : memset(block.state_out, 0, size * size * sizeof(float));
     prefetch(block.state_in, size * size);
-    for (size_t first = 0; first < h.span->rows; first += block.tokens) {
-        block.tokens = kd_min(KN_KDA_BLOCK, h.span->rows - first);
-        prepare_block(&h, first, block.tokens, scratch);
-        job->cpu->kda->recur(&block);
+    for (size_t first = 0; first < h->span->rows; first += block.tokens) {
+        block.tokens = kd_min(KN_KDA_BLOCK, h->span->rows - first);
+        prepare_block(h, first, block.tokens, scratch);
+        h->cpu->kda->recur(&block);
         block.state_in = block.state_out;
         if (kda->out)
-            finish_block(&h, first, block.tokens, scratch);
+            finish_block(h, first, block.tokens, scratch);
     }
-    save_windows(&h);
+    save_windows(h);
+}
+
+static bool follows(const kn_span *span) {
+    return span->state_in == span[-1].state_out;
+}
+
+/* Spans that follow one another all go to the piece of the first. */
+static void run_piece(void *argument, size_t piece, size_t thread) {
+    const kda_job *job = argument;
+    const kn_kda *kda = job->kda;
+    size_t index = piece % kda->heads;
+    const kn_span *span = &kda->batch.spans[piece / kda->heads], *end = kda->batch.spans + kda->batch.span_count;
+    if (span > kda->batch.spans && follows(span))
+        return;
+    do {
+        head h = {job->cpu, kda, span, index, index * kda->head_size, kda->heads * kda->head_size};
+        run_head(&h, kn_thread_scratch(job->cpu, thread));
+    } while (++span < end && follows(span));
 }
 
 void kn_cpu_kda(kn_backend *backend, const kn_kda *kda) {
     kda_job job = {kn_cpu_of(backend), kda};
-    kn_pool_run(job.cpu->pool, kda->batch.span_count * kda->heads, run_head, &job);
+    kn_pool_run(job.cpu->pool, kda->batch.span_count * kda->heads, run_piece, &job);
 }

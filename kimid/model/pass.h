@@ -19,7 +19,8 @@ typedef struct model_image_rows {
     const float *embeddings; /* [count, hidden], in the back end's memory */
 } model_image_rows;
 
-/* The next `count` positions of one sequence. What it points to must last until the pass ends. */
+/* The next `count` positions of one sequence. What it points to must last until the pass ends.
+ * A span may continue the one just before it, from its state_out: so one step can leave several snapshots. */
 typedef struct model_span {
     size_t position, count;
     const uint32_t *tokens; /* [count] */
@@ -47,7 +48,8 @@ void model_pass_begin(model_pass *pass, const model_span *spans, size_t count);
  * It reads no tokens, pages or experts, and has no results. */
 void model_pass_begin_replay(model_pass *pass, const model_span *spans, size_t count);
 
-/* Runs half a layer. Returns 1 while more remains, 0 when the step is complete, or a negative errno. */
+/* Does about a tenth of a second's work, or a layer's experts, which offer `pause` that often.
+ * Returns 1 while more remains, 0 when the step is complete, or a negative errno. */
 int model_pass_advance(model_pass *pass, model_pause pause, kd_error *err);
 
 /* The share of the step that is done, from 0 to 1. */

@@ -1,0 +1,78 @@
+#include "kimid/model/buffers.h"
+
+#include "base/numbers.h"
+
+typedef struct placer {
+    char *base;
+    size_t used, rows;
+} placer;
+
+static void *place(placer *p, kn_type type, size_t width) {
+    size_t offset = p->used;
+    p->used += kd_round_up(p->rows * kn_row_bytes(type, width), 64);
+    return p->base ? p->base + offset : NULL;
+}
+
+static void *floats(placer *p, size_t width) {
+    return place(p, KN_F32, width);
+}
+
+static size_t place_kda(pass_buffers *b, placer p, const model_config *config) {
+    float **wide[] = {&b->kda.q, &b->kda.k, &b->kda.v, &b->kda.decay, &b->kda.gate, &b->kda.out};
+    for (size_t i = 0; i < KD_LEN(wide); i++)
+        *wide[i] = floats(&p, config->kda.heads * config->kda.head_size);
+    b->kda.beta = floats(&p, config->kda.heads);
+    b->kda.decay_low = floats(&p, config->kda.head_size);
+    b->kda.gate_low = floats(&p, config->kda.head_size);
+    return p.used;
+}
+
+static size_t place_mla(pass_buffers *b, placer p, const model_config *config) {
+    b->mla.query = floats(&p, config->mla.heads * (config->mla.nope + config->mla.shared));
+    b->mla.query_low = floats(&p, config->mla.query_rank);
+    b->mla.latent = floats(&p, config->mla.latent + config->mla.shared);
+    b->mla.gate = floats(&p, config->mla.heads * config->mla.value);
+    b->mla.out = floats(&p, config->mla.heads * config->mla.value);
+    b->mla.index_query = floats(&p, config->indexer.heads * config->indexer.head_size);
+    b->mla.index_key = floats(&p, config->indexer.head_size);
+    b->mla.index_weights = floats(&p, config->indexer.heads);
+    b->mla.kept = floats(&p, config->indexer.keep);
+    return p.used;
+}
+
+static size_t place_moe(pass_buffers *b, placer p, const model_config *config) {
+    b->moe.router_logits = floats(&p, config->moe.experts);
+    b->moe.latent = floats(&p, config->moe.latent);
+    return p.used;
+}
+
+static size_t place_logits(pass_buffers *b, placer p, const model_config *config) {
+    p.rows = kd_min(p.rows, LOGIT_ROWS);
+    b->logits = floats(&p, config->vocab);
+    return p.used;
+}
+
+static size_t widest_inner_input(const model_config *config) {
+    return kd_max(kd_max(config->kda.heads * config->kda.head_size, config->mla.heads * config->mla.value),
+                  kd_max(config->mla.query_rank, config->moe.latent));
+}
+
+size_t pass_buffers_place(pass_buffers *buffers, void *base, const model_config *config, kn_type row_type,
+                          size_t max_rows) {
+    placer p = {base, 0, max_rows};
+    buffers->stream = floats(&p, config->hidden);
+    for (size_t i = 0; config->residual_block && i * config->residual_block < config->layer_count; i++)
+        buffers->saved[i] = floats(&p, config->hidden);
+    buffers->choices = floats(&p, config->moe.chosen);
+    buffers->choice_weights = floats(&p, config->moe.chosen);
+    buffers->expert_inputs = place(&p, row_type, model_expert_input_width(config));
+    buffers->expert_outputs = floats(&p, config->moe.chosen * model_expert_input_width(config));
+
+    p.rows = kd_min(max_rows, SLICE_ROWS);
+    buffers->x = floats(&p, config->hidden);
+    buffers->y = floats(&p, config->hidden);
+    buffers->x_rounded = place(&p, KN_Q8, config->hidden);
+    buffers->rounded = place(&p, KN_Q8, widest_inner_input(config));
+    return kd_max(kd_max(place_kda(buffers, p, config), place_mla(buffers, p, config)),
+                  kd_max(place_moe(buffers, p, config), place_logits(buffers, p, config)));
+}
