@@ -33,14 +33,17 @@ typedef struct engine_sink {
     engine_flow (*row)(void *context, size_t position, float *values);
     /* Chooses the token at `position` from the logits, which it may overwrite. NULL when nothing is generated. */
     engine_flow (*choose)(void *context, size_t position, float *logits, uint32_t *token);
+    /* The image at this index has no pixels, and they are needed after all. The task is held: fill them in, then call
+     * engine_resume. May be NULL if every image comes with its pixels. */
+    void (*need_pixels)(void *context, size_t image);
     /* Once, and last. `failure` is NULL on success. */
     void (*finished)(void *context, const engine_usage *usage, const kd_error *failure);
 } engine_sink;
 
 typedef struct engine_image {
-    size_t position, count; /* where its placeholder ids stand */
-    kd_digest key;          /* of its content and its grid */
-    const struct image_pixels *pixels;
+    size_t position, count;            /* where its placeholder ids stand */
+    kd_digest key;                     /* of its content and its grid */
+    const struct image_pixels *pixels; /* or NULL, until `need_pixels` asks */
 } engine_image;
 
 /* What it points to is borrowed until `finished`. */
