@@ -25,7 +25,7 @@ Reply = dict[str, Any]
 
 class Client:
     def __init__(self, socket: Path) -> None:
-        self.socket = zmq.Context.instance().socket(zmq.DEALER)
+        self.socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         self.socket.linger, self.socket.reconnect_ivl = 0, 10
         self.socket.connect(f"ipc://{socket}")
         self.replies: dict[int, list[Reply]] = {}
