@@ -7,7 +7,10 @@
 
 #include "base/error.h"
 
-enum { IMAGE_MERGE = 2 }; /* patches along each side of a token */
+enum {
+    IMAGE_MERGE = 2,              /* patches along each side of a token */
+    IMAGE_MAX_SIDE_PATCHES = 512, /* the tower knows no further rows or columns */
+};
 
 /* What shows through transparent pixels: a chessboard, whose two levels are equal for a plain background. */
 typedef struct image_background {
