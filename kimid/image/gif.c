@@ -69,14 +69,18 @@ static int next_frame(reader *r, kd_error *err) {
     }
 }
 
-static int open_first_frame(reader *r, image_source source, kd_error *err) {
+static int reader_open(reader *r, image_source source, kd_error *err) {
     int code = 0;
     *r = (reader){.next = source.bytes, .left = source.size, .transparent = NO_TRANSPARENT_COLOR};
     r->gif = DGifOpen(r, read_bytes, &code);
-    if (!r->gif)
-        return fail(r, code, err);
+    return r->gif ? 0 : fail(r, code, err);
+}
+
+static int first_frame(reader *r, kd_error *err) {
     int found = next_frame(r, err);
-    return found == 0 ? image_damaged(err, "GIF", "it holds no picture") : found;
+    if (found == 0 || (found > 0 && (r->gif->Image.Width == 0 || r->gif->Image.Height == 0)))
+        return image_damaged(err, "GIF", "it holds no picture");
+    return found;
 }
 
 static int skip_frame(reader *r, kd_error *err) {
@@ -89,10 +93,12 @@ static int skip_frame(reader *r, kd_error *err) {
 
 static int read_header(image_source source, image_header *out, kd_error *err) {
     KD_CLEANUP(reader_close) reader r = {0};
-    KD_TRY(open_first_frame(&r, source, err));
+    KD_TRY(reader_open(&r, source, err));
+    out->size = (image_size){r.gif->SWidth, r.gif->SHeight};
+    KD_TRY(first_frame(&r, err));
     const GifImageDesc *frame = &r.gif->Image; /* which enlarges the canvas if it must */
-    *out = (image_header){.size = {kd_max(r.gif->SWidth, frame->Left + frame->Width),
-                                   kd_max(r.gif->SHeight, frame->Top + frame->Height)}};
+    out->size.width = kd_max(out->size.width, frame->Left + frame->Width);
+    out->size.height = kd_max(out->size.height, frame->Top + frame->Height);
     int more;
     do
         more = skip_frame(&r, err);
@@ -135,9 +141,8 @@ static int read_pixels(reader *r, const bitmap *out, kd_error *err) {
 
 static int decode(image_source source, image_size size, bitmap *out, kd_error *err) {
     KD_CLEANUP(reader_close) reader r = {0};
-    KD_TRY(open_first_frame(&r, source, err));
-    if (r.gif->Image.Width == 0 || r.gif->Image.Height == 0)
-        return image_damaged(err, "GIF", "its first frame has no pixels");
+    KD_TRY(reader_open(&r, source, err));
+    KD_TRY(first_frame(&r, err));
     KD_TRY(bitmap_new(BITMAP_INDEXED, size, out, err));
     return read_pixels(&r, out, err);
 }

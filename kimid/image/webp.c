@@ -17,10 +17,13 @@ static int open_webp(image_source source, WebPDemuxer **webp, kd_error *err) {
 }
 
 static int read_header(image_source source, image_header *out, kd_error *err) {
+    int width = 0, height = 0;
+    bool readable = WebPGetInfo(source.bytes, source.size, &width, &height);
+    out->size = (image_size){width, height};
     KD_AUTO(WebPDemuxer) *webp = NULL;
     KD_TRY(open_webp(source, &webp, err));
-    *out =
-        (image_header){.size = {WebPDemuxGetI(webp, WEBP_FF_CANVAS_WIDTH), WebPDemuxGetI(webp, WEBP_FF_CANVAS_HEIGHT)}};
+    if (!readable)
+        return image_damaged(err, "WebP", "its header is invalid");
     WebPChunkIterator exif;
     if (WebPDemuxGetChunk(webp, "EXIF", 1, &exif)) {
         out->exif = exif.chunk.bytes;

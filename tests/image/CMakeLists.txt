@@ -1,0 +1,1 @@
+kimid_tests(image USES kimid_image)
