@@ -20,6 +20,7 @@ enum {
     TOKEN_PATCHES = IMAGE_MERGE * IMAGE_MERGE,
     PART_ROWS = 256, /* the most in one operation */
     TILE_ROWS = 16,  /* kernels waste least on a multiple of this */
+    FLOAT_COST = 3,  /* of a multiply-add in floats, against one in 8 bits */
 };
 static const float TOWER_EPS = 0x1p-23F;
 
@@ -137,9 +138,13 @@ void vision_job_free(vision_job *job) {
     free(job);
 }
 
+static bool is_quantized(const kn_matrix *matrix) {
+    return matrix->type == KN_Q8 || matrix->type == KN_Q4;
+}
+
 static void multiply(const vision_job *job, float *out, const kn_matrix *matrix, float *x, size_t rows) {
     kn_rows input = {KN_F32, rows, matrix->cols, x};
-    if (matrix->type == KN_Q8 || matrix->type == KN_Q4) {
+    if (is_quantized(matrix)) {
         input = (kn_rows){KN_Q8, rows, matrix->cols, job->quantized};
         job->backend->ops->quantize(job->backend, input, x);
     }
@@ -264,19 +269,23 @@ static void project_tokens(const vision_job *job, size_t first, size_t count) {
 typedef struct stage_plan {
     void (*run)(const vision_job *job, size_t first, size_t count);
     size_t rows;
-    size_t row_work; /* multiply-adds */
+    size_t row_work; /* in the unit of brief_work */
 } stage_plan;
 
+static size_t work_of(const kn_matrix *matrix) {
+    return matrix->rows * matrix->cols * (is_quantized(matrix) ? 1 : FLOAT_COST);
+}
+
 static stage_plan plan_stage(const vision_job *job, stage which) {
-    const model_config *config = job->config;
-    size_t patches = job->patches, width = config->vision.width, inner = attention_width(config);
-    size_t merged = token_width(config);
+    const vision_weights *w = job->weights;
+    const vision_block_weights *block = w->blocks; /* all cost the same */
+    size_t patches = job->patches, tokens = patches / TOKEN_PATCHES;
     const stage_plan plans[] = {
-        [EMBED] = {embed, patches, width * patch_values(config)},
-        [PROJECT_QKV] = {project_qkv, patches, 3 * inner * width},
-        [ATTEND] = {attend, patches, 2 * inner * patches},
-        [FEED_FORWARD] = {feed_forward, patches, width * (inner + 2 * config->vision.mlp_width)},
-        [PROJECT_TOKENS] = {project_tokens, patches / TOKEN_PATCHES, merged * (merged + config->hidden)},
+        [EMBED] = {embed, patches, work_of(&w->patch)},
+        [PROJECT_QKV] = {project_qkv, patches, work_of(&block->qkv)},
+        [ATTEND] = {attend, patches, 2 * attention_width(job->config) * patches * FLOAT_COST},
+        [FEED_FORWARD] = {feed_forward, patches, work_of(&block->out) + 2 * work_of(&block->mlp_up)},
+        [PROJECT_TOKENS] = {project_tokens, tokens, work_of(&w->projector_hidden) + work_of(&w->projector_out)},
     };
     return plans[which];
 }
@@ -287,7 +296,8 @@ static void next_stage(vision_job *job) {
     job->next_row = 0;
 }
 
-int vision_job_advance(vision_job *job, size_t work, kd_error *err) {
+int vision_job_advance(vision_job *job, kd_error *err) {
+    size_t work = job->backend->brief_work;
     for (size_t spent = 0; job->stage != FINISHED;) {
         stage_plan plan = plan_stage(job, job->stage);
         size_t affordable = (work - kd_min(work, spent)) / plan.row_work;

@@ -1,7 +1,7 @@
 /* vision.h - the vision tower and the projector for one image, as a job that runs in parts.
  *
  *     vision_job_new(m, pixels, embeddings, &job, err);
- *     while ((r = vision_job_advance(job, VISION_PART_WORK, err)) > 0)
+ *     while ((r = vision_job_advance(job, err)) > 0)
  *         ...                                     other work may run here, or the job may be freed
  *
  * The result has the same bits however the work is cut. A job belongs to the thread of the model's passes. */
@@ -9,9 +9,6 @@
 
 #include "kimid/image/pixels.h"
 #include "kimid/model/model.h"
-
-/* Multiply-adds that take a small CPU about a tenth of a second. */
-#define VISION_PART_WORK ((size_t)8 << 30)
 
 typedef struct vision_job vision_job;
 
@@ -23,8 +20,8 @@ int vision_job_new(model *m, const image_pixels *pixels, float *embeddings, visi
 void vision_job_free(vision_job *job);
 KD_DEFINE_AUTO(vision_job, vision_job_free)
 
-/* Does about `work` multiply-adds. Returns 1 while more remains, 0 when the result is complete, or a negative errno. */
-int vision_job_advance(vision_job *job, size_t work, kd_error *err);
+/* Does about the back end's `brief_work`. Returns 1 while more remains, 0 at the end, or a negative errno. */
+int vision_job_advance(vision_job *job, kd_error *err);
 
 /* The share of the job that is done, from 0 to 1. */
 double vision_job_progress(const vision_job *job);
