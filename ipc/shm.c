@@ -92,6 +92,10 @@ ssize_t ipc_shm_receive(int socket, char message[IPC_SHM_MESSAGE_BYTES], int *fd
     return size;
 }
 
+bool ipc_takes_references(const ipc_value *key) {
+    return ipc_is_text(key, "data") || ipc_is_text(key, "images");
+}
+
 void ipc_put_reference(ipc_writer *w, const char *key, ipc_shm_reference reference) {
     ipc_begin_map(w, key);
     ipc_put_uint(w, "shm", reference.handle);

@@ -260,7 +260,7 @@ static int copy_within(copier *c, ipc_value *value, bool is_for_bytes, kd_error 
         KD_TRY(copy_within(c, &value->via.array.ptr[i], is_for_bytes, err));
     for (uint32_t i = 0; value->type == MSGPACK_OBJECT_MAP && i < value->via.map.size; i++) {
         msgpack_object_kv *pair = &value->via.map.ptr[i];
-        KD_TRY(copy_within(c, &pair->val, ipc_is_text(&pair->key, "data") || ipc_is_text(&pair->key, "images"), err));
+        KD_TRY(copy_within(c, &pair->val, ipc_takes_references(&pair->key), err));
     }
     return 0;
 }

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "client-lib/sharing.h"
+#include "client-lib/value.h"
+
+struct kimi_request {
+    kimi_value fields; /* a map */
+    uint64_t deadline_ms;
+    void *context;
+    kd_error failure; /* of the first setter that failed */
+};
+
+/* Writes the request's frame. Its bulk goes through `shared` where that can take it, and is held in `holds`. */
+int request_write(const kimi_request *request, uint64_t id, sharing *shared, buffer_holds *holds, ipc_writer *w,
+                  kd_error *err);
