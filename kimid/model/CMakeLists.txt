@@ -1,2 +1,2 @@
-pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson)
-kimid_room(kimid_model USES kimid_kernels kimid_image PkgConfig::JANSSON)
+pkg_check_modules(MODEL REQUIRED IMPORTED_TARGET jansson libsodium)
+kimid_room(kimid_model USES kimid_kernels kimid_image PkgConfig::MODEL)

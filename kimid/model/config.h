@@ -1,6 +1,7 @@
 /* config.h - what a checkpoint's config.json says, checked. One architecture with switches serves all three types. */
 #pragma once
 
+#include "base/digest.h"
 #include "base/error.h"
 #include "kernels/kernels.h"
 
@@ -51,6 +52,7 @@ typedef struct model_config {
     uint32_t image_placeholder; /* UINT32_MAX when the config names none */
     uint32_t stop_ids[MODEL_MAX_STOP_IDS];
     size_t stop_id_count;
+    kd_digest digest; /* of config.json's values, however they are laid out */
 } model_config;
 
 /* From FOLDER/config.json and, if it exists, generation_config.json. */

@@ -1,0 +1,26 @@
+/* checkpoint.h - a folder of safetensors as Hugging Face ships it: model.safetensors, or an index and its shards.
+ * Opening reads only the headers, and nothing here ever writes to the folder. */
+#pragma once
+
+#include "base/cleanup.h"
+#include "weights-cache/shard.h"
+
+typedef struct wc_checkpoint {
+    char *listing; /* the path of the index, or of the only shard */
+    wc_shard *shards;
+    size_t shard_count;
+    wc_tensor *by_name;
+    kd_digest identity; /* of what the shards hold */
+    kd_digest place;    /* of where they really are, with links followed */
+} wc_checkpoint;
+
+/* `direct` asks for each file's direct_fd. */
+int wc_checkpoint_open(const char *folder, bool direct, size_t threads, wc_checkpoint **out, kd_error *err);
+void wc_checkpoint_free(wc_checkpoint *checkpoint);
+KD_DEFINE_AUTO(wc_checkpoint, wc_checkpoint_free)
+
+/* NULL when there is none. */
+const wc_tensor *wc_checkpoint_take(wc_checkpoint *checkpoint, const char *name);
+
+/* Frees the tensors, which are many. Their extents stay valid. */
+void wc_checkpoint_drop_tensors(wc_checkpoint *checkpoint);

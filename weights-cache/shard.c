@@ -1,0 +1,160 @@
+#include "weights-cache/shard.h"
+
+#include <endian.h>
+#include <fcntl.h>
+#include <jansson.h>
+#include <sodium.h>
+#include <sys/stat.h>
+
+#include "base/files.h"
+
+#define MAX_HEADER_BYTES (100 * KD_MIB)
+#define WHOLLY_HASHED_BYTES (8 * KD_MIB)
+enum { LENGTH_BYTES = 8, SAMPLES = 8 };
+
+const char *const WC_DTYPE_NAMES[] = {"F32", "BF16", "U8"};
+static const size_t ITEM_BYTES[] = {4, 2, 1};
+
+static int read_bytes(const wc_file *file, void *out, size_t size, uint64_t offset, kd_error *err) {
+    int r = kd_read_at(file->fd, out, size, offset);
+    return r < 0 ? wc_fail_read(file, r, err) : 0;
+}
+
+static int fail_truncated(const wc_file *file, size_t needed, kd_error *err) {
+    return kd_fail(err, -EBADMSG, "%s is truncated or half downloaded: expected at least %zu bytes, found %zu",
+                   file->path, needed, (size_t)file->size);
+}
+
+static int read_header_length(const wc_file *file, size_t *out, kd_error *err) {
+    static const char LFS[] = "version https://git-lfs";
+    char start[sizeof LFS] = {0};
+    if (file->size <= LENGTH_BYTES)
+        return fail_truncated(file, LENGTH_BYTES + 1, err);
+    KD_TRY(read_bytes(file, start, kd_min(file->size, sizeof start - 1), 0, err));
+    if (strcmp(start, LFS) == 0)
+        return kd_fail(err, -EBADMSG, "%s is a Git LFS pointer, not the weights: run `git lfs pull` there", file->path);
+    if (memcmp(start, "GGUF", 4) == 0)
+        return kd_fail(err, -EBADMSG, "%s is a GGUF file, not safetensors: get the model with `kimi pull`", file->path);
+    uint64_t length;
+    memcpy(&length, start, sizeof length);
+    length = le64toh(length);
+    if (length == 0 || length > MAX_HEADER_BYTES)
+        return kd_fail(err, -EBADMSG,
+                       "%s is half downloaded or not safetensors: expected a header of 1 to %zu bytes, found %zu",
+                       file->path, MAX_HEADER_BYTES, (size_t)length);
+    if (LENGTH_BYTES + length > file->size)
+        return fail_truncated(file, LENGTH_BYTES + length, err);
+    *out = length;
+    return 0;
+}
+
+/* A list of at most `most` sizes. */
+static bool read_sizes(const json_t *list, size_t most, size_t *out) {
+    if (!json_is_array(list) || json_array_size(list) > most)
+        return false;
+    size_t i;
+    const json_t *item;
+    json_array_foreach (list, i, item) {
+        if (!json_is_integer(item) || json_integer_value(item) < 0)
+            return false;
+        out[i] = (size_t)json_integer_value(item);
+    }
+    return true;
+}
+
+static int read_tensor(const json_t *entry, const wc_file *file, size_t data_start, wc_tensor *t, kd_error *err) {
+    const char *dtype = json_string_value(json_object_get(entry, "dtype")) ?: "nothing";
+    while (t->dtype < KD_LEN(WC_DTYPE_NAMES) && strcmp(dtype, WC_DTYPE_NAMES[t->dtype]) != 0)
+        t->dtype++;
+    if (t->dtype == KD_LEN(WC_DTYPE_NAMES))
+        return kd_fail(err, -ENOTSUP, "expected the type BF16, F32 or U8, found %.20s", dtype);
+    const json_t *shape = json_object_get(entry, "shape");
+    size_t range[2] = {1, 0};
+    if (!read_sizes(shape, WC_MAX_RANK, t->shape))
+        return kd_fail(err, -EBADMSG, "expected a shape of up to %d sizes", WC_MAX_RANK);
+    if (!read_sizes(json_object_get(entry, "data_offsets"), 2, range) || range[0] > range[1])
+        return kd_fail(err, -EBADMSG, "expected two ascending data_offsets");
+    t->rank = json_array_size(shape);
+    t->bytes = (wc_extent){file, data_start + range[0], range[1] - range[0]};
+    size_t size = ITEM_BYTES[t->dtype];
+    for (size_t i = 0; i < t->rank; i++)
+        size = kd_mul_capped(size, t->shape[i]);
+    if (size != t->bytes.size)
+        return kd_fail(err, -EBADMSG, "expected %zu bytes for its shape, found %zu", size, t->bytes.size);
+    return 0;
+}
+
+static int read_tensors(wc_shard *shard, const char *header, size_t length, kd_error *err) {
+    const wc_file *file = &shard->file;
+    json_error_t syntax;
+    json_auto_t *root = json_loadb(header, length, 0, &syntax);
+    if (!json_is_object(root))
+        return kd_fail(err, -EBADMSG, "%s has a damaged header: %s", file->path, root ? "not an object" : syntax.text);
+    json_object_del(root, "__metadata__");
+    shard->tensors = calloc(json_object_size(root) + 1, sizeof *shard->tensors);
+    if (!shard->tensors)
+        return kd_no_memory(err);
+    const char *name;
+    json_t *entry;
+    size_t end = 0;
+    json_object_foreach (root, name, entry) {
+        wc_tensor *t = &shard->tensors[shard->tensor_count++];
+        if (!(t->name = strdup(name)))
+            return kd_no_memory(err);
+        if (read_tensor(entry, file, LENGTH_BYTES + length, t, err) < 0)
+            return kd_fail(err, err->code, "%s: tensor %.200s: %s", file->path, name, err->message);
+        end = kd_max(end, t->bytes.offset + t->bytes.size);
+    }
+    return end > file->size ? fail_truncated(file, end, err) : 0;
+}
+
+/* A small file is known by all of its bytes. Reading a large one would take minutes, so it is known by its header,
+ * its size, some samples and the time of its last change. */
+static int identify(wc_shard *shard, const char *header, size_t length, kd_error *err) {
+    const wc_file *file = &shard->file;
+    struct stat status;
+    if (fstat(file->fd, &status) < 0)
+        return kd_fail_errno(err, "%s", file->path);
+    crypto_generichash_state hash;
+    crypto_generichash_init(&hash, NULL, 0, sizeof shard->identity);
+    crypto_generichash_update(&hash, (const void *)header, length);
+    size_t stride = WC_BLOCK;
+    if (file->size > WHOLLY_HASHED_BYTES) {
+        int64_t facts[] = {status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec};
+        crypto_generichash_update(&hash, (const void *)facts, sizeof facts);
+        stride = kd_div_up(file->size, SAMPLES);
+    }
+    for (uint64_t offset = 0; offset < file->size; offset += stride) {
+        uint8_t block[WC_BLOCK];
+        size_t size = kd_min(sizeof block, file->size - offset);
+        KD_TRY(read_bytes(file, block, size, offset, err));
+        crypto_generichash_update(&hash, block, size);
+    }
+    return crypto_generichash_final(&hash, shard->identity.bytes, sizeof shard->identity);
+}
+
+int wc_shard_open(const char *path, bool direct, wc_shard *shard, kd_error *err) {
+    int r = wc_file_open(path, O_RDONLY, direct, &shard->file, err);
+    if (r == -ENOENT)
+        return kd_fail(err, r, "%s is missing: the download is not complete, or a link to it is broken", path);
+    KD_TRY(r);
+    size_t length;
+    KD_TRY(read_header_length(&shard->file, &length, err));
+    KD_AUTO_FREE char *header = malloc(length);
+    if (!header)
+        return kd_no_memory(err);
+    KD_TRY(read_bytes(&shard->file, header, length, LENGTH_BYTES, err));
+    KD_TRY(read_tensors(shard, header, length, err));
+    return identify(shard, header, length, err);
+}
+
+void wc_shard_drop_tensors(wc_shard *shard) {
+    while (shard->tensor_count > 0)
+        free(shard->tensors[--shard->tensor_count].name);
+    free(KD_MOVE(shard->tensors));
+}
+
+void wc_shard_close(wc_shard *shard) {
+    wc_shard_drop_tensors(shard);
+    wc_file_close(&shard->file);
+}

@@ -1,0 +1,34 @@
+/* shard.h - one safetensors file: 8 bytes of length, a JSON header of that length, then the tensors' bytes. */
+#pragma once
+
+#define HASH_NONFATAL_OOM 1
+#include <uthash.h>
+
+#include "base/digest.h"
+#include "weights-cache/file.h"
+
+enum { WC_MAX_RANK = 6 };
+
+typedef enum wc_dtype { WC_F32, WC_BF16, WC_U8 } wc_dtype;
+extern const char *const WC_DTYPE_NAMES[];
+
+typedef struct wc_tensor {
+    char *name;
+    wc_dtype dtype;
+    bool taken; /* someone has asked for it */
+    size_t rank, shape[WC_MAX_RANK];
+    wc_extent bytes;
+    UT_hash_handle hh;
+} wc_tensor;
+
+typedef struct wc_shard {
+    wc_file file;
+    wc_tensor *tensors;
+    size_t tensor_count;
+    kd_digest identity; /* changes when the file does, and not when it is moved */
+} wc_shard;
+
+/* Reads the header, and checks that every tensor lies in the file. Close `shard` after a failure too. */
+int wc_shard_open(const char *path, bool direct, wc_shard *shard, kd_error *err);
+void wc_shard_drop_tensors(wc_shard *shard);
+void wc_shard_close(wc_shard *shard);

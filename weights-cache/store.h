@@ -1,0 +1,42 @@
+/* store.h - the expert store: a fixed arena of slots for experts that are read from the disk as they are needed.
+ *
+ * The expert with the least heat gives up its slot. Heat comes from use and fades with time, and a step hands out
+ * the same heat however many rows it has, so a prompt that touches every expert counts for no more than one decoded
+ * token. One thread uses a store. */
+#pragma once
+
+#include "weights-cache/io.h"
+
+typedef struct wc_expert {
+    wc_matrix gate, up, down;
+} wc_expert;
+
+typedef struct wc_store wc_store;
+
+/* The size of a slot that holds an expert of `bytes`, wherever its parts lie in their files. */
+size_t wc_store_slot_bytes(size_t bytes);
+
+/* `experts` is borrowed, and an expert is its index there. Heat halves in `half_life` calls of wc_store_tick. */
+int wc_store_new(const wc_expert *experts, size_t count, size_t slots, size_t slot_bytes, size_t half_life, wc_io *io,
+                 wc_store **out, kd_error *err);
+/* Once nothing is held. */
+void wc_store_free(wc_store *store);
+
+/* `share` is the part of a step's rows that chose the expert. */
+void wc_store_warm(wc_store *store, size_t expert, double share);
+void wc_store_tick(wc_store *store);
+
+/* Whether it has a slot; its bytes may still be on their way. */
+bool wc_store_has(const wc_store *store, size_t expert);
+/* Whether some slot is not held. */
+bool wc_store_has_room(const wc_store *store);
+/* Keeps it in a slot until as many releases, and starts to read it if need be. False when every slot is held. */
+bool wc_store_hold(wc_store *store, size_t expert);
+void wc_store_release(wc_store *store, size_t expert);
+
+/* These are for a held expert. */
+bool wc_store_arrived(wc_store *store, size_t expert);
+int wc_store_wait(wc_store *store, size_t expert, kd_error *err);
+/* Where one of its extents is; NULL for an empty one. */
+const void *wc_store_at(const wc_store *store, size_t expert, wc_extent part);
+void wc_store_read_again(wc_store *store, size_t expert);
