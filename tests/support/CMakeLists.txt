@@ -1,1 +1,2 @@
 kimid_room(test_support USES kimid_base PkgConfig::CRITERION)
+kimid_subfolders()

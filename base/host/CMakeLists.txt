@@ -1,0 +1,1 @@
+kimid_room(kimid_host USES kimid_base)

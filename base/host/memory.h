@@ -1,0 +1,15 @@
+/* memory.h - how much memory this process may count on. */
+#pragma once
+
+#include <stddef.h>
+
+typedef struct kd_memory {
+    size_t machine;
+    size_t cgroup; /* the least limit from the process's cgroup up; SIZE_MAX when there is none */
+} kd_memory;
+
+/* `root` stands before /proc and /sys: "" but in tests. */
+kd_memory kd_memory_find(const char *root);
+
+/* Three quarters of the machine's, or the cgroup's limit less a margin. */
+size_t kd_memory_default_budget(kd_memory memory);

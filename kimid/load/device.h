@@ -1,0 +1,10 @@
+/* device.h - the back end that the settings ask for. */
+#pragma once
+
+#include "kimid/load/load.h"
+
+int open_backend(const load_settings *settings, size_t threads, kn_backend **out, kd_error *err);
+
+/* Spreads the pages that this thread and its later children touch over every NUMA node, as all cores read all weights.
+ */
+void interleave_memory(void);

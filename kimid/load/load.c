@@ -1,0 +1,246 @@
+#include "kimid/load/load.h"
+
+#include <malloc.h>
+#include <sodium.h>
+
+#include "base/files.h"
+#include "base/host/memory.h"
+#include "base/log.h"
+#include "base/size_text.h"
+#include "kernels/cpu/cpu.h"
+#include "kimid/load/device.h"
+#include "kimid/load/local_experts.h"
+#include "kimid/load/names.h"
+#include "kimid/load/packing.h"
+
+typedef enum quant_origin { QUANT_GIVEN, QUANT_CHOSEN, QUANT_RECORDED } quant_origin;
+
+struct loader {
+    load_settings settings;
+    char *folder, *name;
+    model model;
+    wc_checkpoint *checkpoint; /* NULL for a plan from the config alone */
+    pack_site site;
+    tensor_table table;
+    memory_plan plan;
+    quant_origin quant_origin;
+    meter meter;
+    storage storage;
+    local_experts experts;
+    const char *_Atomic io_path; /* set once storage.io is */
+};
+
+static void report_unused(const wc_checkpoint *checkpoint) {
+    const wc_tensor *first = NULL;
+    size_t count = 0;
+    for (const wc_tensor *t = checkpoint->by_name; t; t = t->hh.next)
+        if (!t->taken && count++ == 0)
+            first = t;
+    if (first)
+        kd_log(KD_WARNING, "config.json has no use for %zu of the tensors, such as %.200s in %s", count, first->name,
+               first->bytes.file->path);
+}
+
+static int read_tensors(loader *l, kd_error *err) {
+    const load_settings *s = &l->settings;
+    if (s->plan_only && !folder_holds(l->folder, ".safetensors"))
+        return tensor_table_make(&l->model, NULL, &l->table, err);
+    bool direct = s->io != LOAD_IO_BUFFERED;
+    KD_TRY(wc_checkpoint_open(l->folder, direct, s->threads, &l->checkpoint, err));
+    l->site = (pack_site){s->cache_dir, l->checkpoint, direct, s->threads};
+    KD_TRY(tensor_table_make(&l->model, l->checkpoint, &l->table, err));
+    report_unused(l->checkpoint);
+    wc_checkpoint_drop_tensors(l->checkpoint);
+    malloc_trim(0);
+    return 0;
+}
+
+/* A plan may be asked for another machine, but a daemon that outgrows its own is killed. */
+static size_t find_budget(const load_settings *s) {
+    kd_memory memory = kd_memory_find("");
+    size_t limit = kd_min(memory.machine, memory.cgroup), usual = kd_memory_default_budget(memory);
+    if (s->memory <= limit || s->plan_only)
+        return s->memory ?: usual;
+    kd_log(KD_WARNING, "--memory %s is more than the %s that this %s has, so the budget is %s",
+           kd_size_format(s->memory).text, kd_size_format(limit).text, limit == memory.cgroup ? "cgroup" : "machine",
+           kd_size_format(usual).text);
+    return usual;
+}
+
+static int make_plan(loader *l, kd_error *err) {
+    const load_settings *s = &l->settings;
+    model *m = &l->model;
+    plan_request request = {find_budget(s), s->state_memory, s->context, m->backend->workspace_bytes};
+    m->quant = s->quant;
+    if (m->quant == QUANT_AUTO && l->checkpoint && s->cache_dir) {
+        m->quant = recall_quant(&l->site, m->backend->name);
+        l->quant_origin = QUANT_RECORDED;
+    }
+    if (m->quant == QUANT_AUTO) {
+        m->quant = plan_choose_quant(&m->config, &l->table, &request);
+        l->quant_origin = QUANT_CHOSEN;
+    }
+    KD_TRY(plan_make(&m->config, &l->table, m->quant, &request, &l->plan, err));
+    m->budget = l->plan.budget;
+    return 0;
+}
+
+static int make_fingerprint(loader *l, kd_error *err) {
+    model *m = &l->model;
+    KD_AUTO_BUFFER facts = {0};
+    kd_buffer_printf(&facts, "%s %d %d %s %s", MODEL_QUANT_NAMES[m->quant], KN_VERSION, KN_LAYOUT_VERSION,
+                     m->backend->name, m->backend->device);
+    kd_buffer_append(&facts, &m->config.digest, sizeof m->config.digest);
+    kd_buffer_append(&facts, &l->checkpoint->identity, sizeof l->checkpoint->identity);
+    if (facts.failed)
+        return kd_no_memory(err);
+    return crypto_generichash(m->fingerprint.bytes, sizeof m->fingerprint, (const void *)facts.data, facts.size, NULL,
+                              0);
+}
+
+int loader_open(const load_settings *settings, loader **out, kd_error *err) {
+    KD_AUTO(loader) *l = calloc(1, sizeof *l);
+    if (!l)
+        return kd_no_memory(err);
+    l->settings = *settings;
+    l->settings.threads = settings->threads ?: kn_cpu_default_threads();
+    meter_init(&l->meter);
+    interleave_memory();
+    KD_TRY(open_backend(settings, l->settings.threads, &l->model.backend, err));
+    KD_TRY(find_model(settings->model, &l->folder, &l->name, err));
+    KD_TRY(model_config_read(l->folder, &l->model.config, err));
+    KD_TRY(read_tensors(l, err));
+    KD_TRY(make_plan(l, err));
+    if (l->checkpoint)
+        KD_TRY(make_fingerprint(l, err));
+    local_experts_init(&l->experts, &l->storage, l->model.backend);
+    l->model.experts = &l->experts.interface;
+    l->model.residency = &l->storage.residency;
+    *out = KD_MOVE(l);
+    return 0;
+}
+
+void loader_free(loader *l) {
+    if (!l)
+        return;
+    local_experts_release(&l->experts);
+    storage_release(&l->storage);
+    wc_io_free(l->storage.io);
+    wc_pack_free(l->storage.pack);
+    tensor_table_release(&l->table, &l->model);
+    wc_checkpoint_free(l->checkpoint);
+    kn_close(l->model.backend);
+    free(l->folder);
+    free(l->name);
+    free(l);
+}
+
+/* A file of weights that cannot be read past the page cache, or NULL. */
+static const wc_file *find_buffered(const loader *l) {
+    for (size_t i = 0; i < l->checkpoint->shard_count; i++)
+        if (l->checkpoint->shards[i].file.direct_fd < 0)
+            return &l->checkpoint->shards[i].file;
+    return l->storage.pack && wc_pack_file(l->storage.pack)->direct_fd < 0 ? wc_pack_file(l->storage.pack) : NULL;
+}
+
+static int open_io(loader *l, kd_error *err) {
+    const wc_file *buffered = find_buffered(l);
+    if (l->settings.io != LOAD_IO_AUTO) {
+        kd_log(KD_INFO, "reading with threads and pread, as --io asks");
+    } else if (buffered) {
+        kd_log(KD_WARNING, "reading with threads and pread: %s does not allow O_DIRECT", buffered->path);
+    } else if (wc_io_new(true, &l->storage.io, err) < 0) {
+        kd_log(KD_WARNING, "reading with threads and pread: %s", err->message);
+    } else {
+        l->io_path = "io_uring";
+        return 0;
+    }
+    KD_TRY(wc_io_new(false, &l->storage.io, err));
+    l->io_path = buffered ? "buffered" : "threads";
+    return 0;
+}
+
+static int load(loader *l, kd_error *err) {
+    model *m = &l->model;
+    storage *s = &l->storage;
+    s->config = &m->config;
+    s->plan = &l->plan;
+    s->table = &l->table;
+    s->threads = l->settings.threads;
+    if (m->quant != QUANT_NONE) {
+        KD_TRY(open_pack(&l->site, &l->plan, &l->table, &l->meter, &s->pack, err));
+        meter_break(&l->meter);
+        if (l->quant_origin == QUANT_CHOSEN)
+            KD_TRY(record_quant(&l->site, m->backend->name, m->quant, err));
+    }
+    KD_TRY(open_io(l, err));
+    KD_TRY(storage_load(s, &l->meter, err));
+    KD_TRY(tensor_table_bind_vectors(&l->table, m->backend, err));
+    meter_begin(&l->meter, "ready", 0);
+    return 0;
+}
+
+int loader_load(loader *l, kd_error *err) {
+    int r = load(l, err);
+    meter_break(&l->meter);
+    malloc_trim(0);
+    return r;
+}
+
+void loader_stop(loader *l) {
+    l->meter.stopped = true;
+}
+
+model *loader_model(loader *l) {
+    return &l->model;
+}
+
+const char *loader_folder(const loader *l) {
+    return l->folder;
+}
+
+const char *loader_name(const loader *l) {
+    return l->name;
+}
+
+load_progress loader_progress(loader *l) {
+    return meter_read(&l->meter);
+}
+
+void loader_plan_text(const loader *l, kd_buffer *out) {
+    static const char *const ORIGINS[] = {"", " (chosen by auto)", " (chosen by auto at an earlier start)"};
+    const model *m = &l->model;
+    kd_buffer_printf(out, "%s: %s at %s%s, on %s (%s) with %zu thread%s\n", l->name, model_type_name(m->config.type),
+                     MODEL_QUANT_NAMES[m->quant], ORIGINS[l->quant_origin], m->backend->name, m->backend->device,
+                     l->settings.threads, l->settings.threads == 1 ? "" : "s");
+    if (!l->checkpoint)
+        kd_buffer_append_text(out, "planned from config.json alone, as no weights are here\n");
+    plan_write_text(&l->plan, &m->config, out);
+}
+
+json_t *loader_plan_json(const loader *l) {
+    static const char *const ORIGINS[] = {"setting", "auto", "recorded"};
+    const model *m = &l->model;
+    json_auto_t *plan = json_pack("{so? ss ss ss ss ss sI sb}", "model", json_string(l->name), "model_type",
+                                  model_type_name(m->config.type), "quant", MODEL_QUANT_NAMES[m->quant], "quant_from",
+                                  ORIGINS[l->quant_origin], "backend", m->backend->name, "device", m->backend->device,
+                                  "threads", (json_int_t)l->settings.threads, "config_only", l->checkpoint == NULL);
+    return json_object_update_new(plan, plan_to_json(&l->plan, &m->config)) < 0 ? NULL : KD_MOVE(plan);
+}
+
+/* A line of /proc/self/status, in bytes. */
+static json_int_t memory_figure(const kd_buffer *status, const char *label) {
+    const char *line = strstr(kd_buffer_text(status), label);
+    return line ? strtoll(line + strlen(label), NULL, 10) * 1024 : 0;
+}
+
+json_t *loader_status_json(loader *l) {
+    KD_AUTO_BUFFER status = {0};
+    kd_read_file("/proc/self/status", KD_MIB, &status, NULL);
+    const char *io_path = l->io_path;
+    wc_io_counters disk = io_path ? wc_io_count(l->storage.io) : (wc_io_counters){0};
+    return json_pack("{sI sI ss? sI sf sf sI sI}", "memory_bytes", memory_figure(&status, "VmRSS:"),
+                     "peak_memory_bytes", memory_figure(&status, "VmHWM:"), "io", io_path, "read_bytes",
+                     (json_int_t)disk.bytes, "read_seconds", disk.busy_seconds, "waited_seconds", disk.waited_seconds,
+                     "expert_hits", (json_int_t)l->experts.hits, "expert_misses", (json_int_t)l->experts.misses);
+}

@@ -1,0 +1,24 @@
+/* meter.h - the progress of loading: kept for `hello`, and shown in the log or as a bar on a terminal. */
+#pragma once
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+#include "kimid/load/load.h"
+#include "weights-cache/file.h"
+
+typedef struct meter {
+    wc_progress progress;
+    atomic_bool stopped;
+    pthread_mutex_t lock;
+    load_progress now;
+    double shown_at;
+    bool terminal, bar_open;
+} meter;
+
+void meter_init(meter *m);
+/* `stage` is a literal. */
+void meter_begin(meter *m, const char *stage, size_t total);
+/* Ends the bar's line, so that the log may go on. */
+void meter_break(meter *m);
+load_progress meter_read(meter *m);

@@ -1,0 +1,62 @@
+/* tensors.h - the table of every tensor that a config calls for: where it lies, and which field it is bound to. */
+#pragma once
+
+#include "base/buffer.h"
+#include "kimid/model/model.h"
+#include "weights-cache/checkpoint.h"
+#include "weights-cache/store.h"
+
+typedef enum matrix_use {
+    MATRIX_CONVERTED, /* takes the model's precision */
+    MATRIX_STORED,    /* keeps its type, but is copied to the pack file, to lie aligned with its layer */
+    MATRIX_EMBEDDING, /* stays where it is */
+} matrix_use;
+
+typedef struct matrix_tensor {
+    kn_matrix *field;
+    size_t part; /* its layer; layer_count for the embedding and the head; or MODEL_TOWER */
+    matrix_use use;
+    wc_matrix source;
+} matrix_tensor;
+
+typedef enum vector_form {
+    VECTOR_PLAIN,
+    VECTOR_EXPONENTIAL,
+    VECTOR_PRODUCT, /* of two sources */
+    VECTOR_TAPS,    /* three sources, each transposed */
+} vector_form;
+
+typedef struct vector_tensor {
+    const float **field;
+    vector_form form;
+    size_t length; /* as bound */
+    wc_matrix sources[3];
+} vector_tensor;
+
+typedef struct tensor_table {
+    matrix_tensor *matrices;
+    vector_tensor *vectors;
+    size_t matrix_count, vector_count;
+    wc_expert *experts; /* by layer * moe.experts + expert; zero in dense layers */
+    size_t expert_count;
+    kd_error unquantizable; /* why the model cannot be converted; its code is 0 when it can */
+} tensor_table;
+
+/* Allocates m->weights' arrays, at which the fields point. Without a checkpoint the tensors lie nowhere, and have
+ * the types that the config announces. Release the table after a failure too. */
+int tensor_table_make(model *m, wc_checkpoint *checkpoint, tensor_table *table, kd_error *err);
+void tensor_table_release(tensor_table *table, model *m);
+
+/* The type that a matrix which may be converted has at a precision. */
+static inline kn_type converted_type(const wc_matrix *source, model_quant quant) {
+    if (quant == QUANT_NONE || source->type == KN_MXFP4)
+        return source->type;
+    return quant == QUANT_Q8 ? KN_Q8 : KN_Q4;
+}
+
+static inline kn_type bound_type(const matrix_tensor *matrix, model_quant quant) {
+    return matrix->use == MATRIX_CONVERTED ? converted_type(&matrix->source, quant) : matrix->source.type;
+}
+
+/* Reads and binds the vectors, in the back end's memory. tensor_table_release frees them. */
+int tensor_table_bind_vectors(const tensor_table *table, kn_backend *backend, kd_error *err);

@@ -1,0 +1,1 @@
+kimid_tests(load USES test_tiny_model)

@@ -1,0 +1,28 @@
+/* run_model.h - a seeded prompt through a loaded model, and ways to load one on a tight budget. */
+#pragma once
+
+#include "kimid/load/load.h"
+#include "kimid/model/pass.h"
+
+enum { TINY_VOCAB = 1024, PROMPT_LENGTH = 40 };
+
+typedef struct logits {
+    float values[TINY_VOCAB];
+} logits;
+
+/* The last position's. `length` is at most a page. */
+int run_prompt(model *m, uint64_t seed, size_t length, model_pause pause, logits *out, kd_error *err);
+/* The same, for a prompt of PROMPT_LENGTH that must succeed. */
+logits logits_of(model *m, uint64_t seed);
+void expect_same_logits(model *a, model *b, uint64_t seed);
+
+/* An integer of a JSON object, by a path such as "experts.resident". It takes the reference. */
+size_t figure(json_t *object, const char *path);
+#define planned(loader, path) figure(loader_plan_json(loader), path)
+#define counted(loader, path) figure(loader_status_json(loader), path)
+
+/* The least budget for these settings, whose `model` is a path. */
+size_t least_memory(load_settings settings);
+
+/* A copy of a fixture in the scratch folder. Returns its path. */
+const char *copy_fixture(const char *name);

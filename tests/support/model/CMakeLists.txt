@@ -1,0 +1,1 @@
+kimid_room(test_tiny_model USES test_support kimid_load)
