@@ -26,7 +26,8 @@ Reply = dict[str, Any]
 class Client:
     def __init__(self, socket: Path) -> None:
         self.socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
-        self.socket.linger, self.socket.reconnect_ivl = 0, 10
+        self.socket.setsockopt(zmq.LINGER, 0)
+        self.socket.setsockopt(zmq.RECONNECT_IVL, 10)
         self.socket.connect(f"ipc://{socket}")
         self.replies: dict[int, list[Reply]] = {}
 
