@@ -1,1 +1,1 @@
-kimid_kernel_sources(PLAIN matmul.c mlp.c scalar.c work.c SIMD rows.c)
+kimid_kernel_sources(PLAIN matmul.c mlp.c scalar.c work.c SIMD floats.c integers.c rows.c)

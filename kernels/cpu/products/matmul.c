@@ -17,7 +17,8 @@ static void quantize_piece(void *job, size_t piece, size_t thread) {
     (void)thread;
     const quantizing *q = job;
     for (size_t row = piece * q->piece_rows; row < kd_min((piece + 1) * q->piece_rows, q->out.count); row++)
-        q->kernels->quantize(kn_q8_span_of(q->out, row, 0, q->out.width / KN_BLOCK), q->x + row * q->out.width);
+        q->kernels->quantize(kn_q8_span_of(kn_rows_part(q->out, row, 1), 0, q->out.width / KN_BLOCK),
+                             q->x + row * q->out.width);
 }
 
 void kn_cpu_quantize(kn_backend *backend, kn_rows out, const float *x) {
@@ -27,53 +28,45 @@ void kn_cpu_quantize(kn_backend *backend, kn_rows out, const float *x) {
     kn_pool_run(cpu->pool, kd_div_up(out.count, job.piece_rows), quantize_piece, &job);
 }
 
-/* Tasks go by product, then band, then bundle, so that a band comes from memory once. */
+/* Tasks go by bundle, then product, then strip, so that a bundle's records stay in a core's cache. */
 typedef struct multiplying {
-    const kn_round *round;
     const kn_product *products;
-    size_t outputs; /* of a tile */
+    size_t strips; /* of all the products */
+    kn_round round;
 } multiplying;
 
-static kn_band find_band(const multiplying *m, size_t task, const kn_product **product) {
-    size_t band = task / m->round->bundle_count;
+static kn_strip find_strip(const multiplying *m, size_t task, const kn_product **product) {
+    size_t index = task % m->strips;
     const kn_product *p = m->products;
-    for (; band * m->outputs >= p->matrix->rows; p++)
-        band -= kd_div_up(p->matrix->rows, m->outputs);
+    for (; index >= kn_strip_count(p->matrix); p++)
+        index -= kn_strip_count(p->matrix);
     *product = p;
-    return kn_band_of(p->matrix, band, m->outputs);
+    return kn_strip_of(p->matrix, index);
 }
 
 static void multiply_task(const void *job, size_t task, size_t next, kn_sums scratch[2]) {
     const multiplying *m = job;
-    const kn_bundle *bundle = &m->round->bundles[task % m->round->bundle_count];
+    const kn_bundle *bundle = &m->round.bundles[task / m->strips];
     const kn_product *product, *next_product;
-    kn_band band = find_band(m, task, &product);
-    kn_round_multiply(m->round, bundle, band, find_band(m, next, &next_product), scratch);
-    kn_store_sums(product->out, bundle, band, scratch);
-}
-
-static void multiply_round(kn_round *round, const kn_product *products, size_t count) {
-    size_t matrix_rows = 0, bands = 0;
-    for (size_t i = 0; i < count; i++)
-        matrix_rows += products[i].matrix->rows;
-    multiplying job = {round, products, kn_tile_outputs(round, matrix_rows)};
-    for (size_t i = 0; i < count; i++)
-        bands += kd_div_up(products[i].matrix->rows, job.outputs);
-    kn_round_stage(round);
-    kn_run_tasks(round->cpu, bands * round->bundle_count, multiply_task, &job);
+    kn_strip strip = find_strip(m, task, &product);
+    kn_round_multiply(&m->round, bundle, strip, find_strip(m, next, &next_product), scratch);
+    kn_store_sums(product->out, bundle, strip, scratch);
 }
 
 void kn_cpu_matmul(kn_backend *backend, kn_rows input, const kn_product *products, size_t count) {
-    kn_round round;
+    multiplying m;
+    m.products = products;
+    m.strips = 0;
+    for (size_t i = 0; i < count; i++)
+        m.strips += kn_strip_count(products[i].matrix);
     for (size_t row = 0; row < input.count;) {
-        kn_round_start(&round, kn_cpu_of(backend), input, 1);
-        do {
-            kn_bundle *bundle = &round.bundles[round.bundle_count++];
-            *bundle = (kn_bundle){.first = row, .rows = kn_bundle_rows(input.count - row)};
+        kn_round_start(&m.round, kn_cpu_of(backend), input, 1, 0);
+        for (kn_bundle *bundle; row < input.count && (bundle = kn_round_add(&m.round, NULL, row, input.count));) {
             for (size_t i = 0; i < count; i++)
-                kn_round_need(&round, bundle, products[i].matrix);
+                kn_round_need(&m.round, bundle, products[i].matrix);
             row += bundle->rows;
-        } while (row < input.count && kn_round_has_room(&round, input.width));
-        multiply_round(&round, products, count);
+        }
+        kn_round_stage(&m.round);
+        kn_run_tasks(m.round.cpu, m.round.bundle_count * m.strips, multiply_task, &m);
     }
 }

@@ -12,96 +12,94 @@ typedef struct expert {
     char *hidden; /* the activation's records */
 } expert;
 
-/* Tasks go by bundle, then band. */
+/* Tasks go by bundle, then strip. */
 typedef struct mlp_round {
     const kn_mlp *mlp;
-    size_t outputs, bands; /* of a tile, and of a matrix, in the running step */
+    size_t hidden_strips, out_strips;
     kn_round round;
     expert experts[KN_ROUND_BUNDLES];
 } mlp_round;
 
-/* Stages one row's activation over a band. */
-static void stage_hidden(const mlp_round *m, size_t index, size_t row, kn_band band, float *values) {
+/* A strip of the activation is one block of each of its rows. */
+static void stage_hidden(const mlp_round *m, const expert *e, size_t rows, kn_strip strip, kn_sums *values) {
     const kn_tile_kernels *kernels = m->round.kernels;
-    const expert *e = &m->experts[index];
-    size_t blocks = kd_div_up(band.count, KN_BLOCK);
-    float quantized[KN_TILE_OUTPUTS]; /* more than a Q8 row of a tile needs */
-    kn_rows from = {KN_F32, 1, band.count, values};
-    if (m->mlp->input.type == KN_Q8) {
-        from = (kn_rows){KN_Q8, 1, band.count, quantized};
-        kernels->quantize(kn_q8_span_of(from, 0, 0, blocks), values);
+    for (size_t row = 0; row < rows; row++) {
+        float quantized[KN_BLOCK / sizeof(float) + 1];
+        kn_rows from = {KN_F32, 1, strip.count, values->of[row]};
+        if (m->mlp->input.type == KN_Q8) {
+            from = (kn_rows){KN_Q8, 1, KN_BLOCK, quantized};
+            kernels->quantize(kn_q8_span_of(from, 0, 1), values->of[row]);
+        }
+        size_t record = kn_record_index(rows, row, strip.first / KN_BLOCK);
+        kn_stage(kernels, e->hidden_form, e->hidden + record * kernels->record_bytes[e->hidden_form], from, 0, 1);
     }
-    size_t size = kernels->record_bytes[e->hidden_form], stride = m->round.bundles[index].rows * size;
-    kn_stage_row(kernels, e->hidden_form, e->hidden + band.first / KN_BLOCK * stride + row * size, stride, from, 0,
-                 blocks);
 }
 
 static void hidden_task(const void *job, size_t task, size_t next, kn_sums scratch[2]) {
     const mlp_round *m = job;
-    size_t index = task / m->bands;
-    const kn_bundle *bundle = &m->round.bundles[index];
-    kn_band gate = kn_band_of(&m->experts[index].weights->gate, task % m->bands, m->outputs);
-    kn_band up = kn_band_of(&m->experts[index].weights->up, task % m->bands, m->outputs);
-    kn_band next_gate = kn_band_of(&m->experts[next / m->bands].weights->gate, next % m->bands, m->outputs);
+    const expert *e = &m->experts[task / m->hidden_strips];
+    const kn_bundle *bundle = &m->round.bundles[task / m->hidden_strips];
+    kn_strip gate = kn_strip_of(&e->weights->gate, task % m->hidden_strips);
+    kn_strip up = kn_strip_of(&e->weights->up, task % m->hidden_strips);
+    kn_strip next_gate = kn_strip_of(&m->experts[next / m->hidden_strips].weights->gate, next % m->hidden_strips);
     kn_round_multiply(&m->round, bundle, gate, up, &scratch[0]);
     kn_round_multiply(&m->round, bundle, up, next_gate, &scratch[1]);
-    for (size_t row = 0; row < bundle->rows; row++)
-        m->round.kernels->activate(scratch[0].of[row], scratch[1].of[row], kd_round_up(gate.count, KN_STRIP),
-                                   m->mlp->activation);
-    for (size_t row = 0; row < bundle->rows; row++)
-        stage_hidden(m, index, row, gate, scratch[0].of[row]);
+    m->round.kernels->activate(&scratch[0], &scratch[1], bundle->rows, m->mlp->activation);
+    stage_hidden(m, e, bundle->rows, gate, &scratch[0]);
 }
 
 static void down_task(const void *job, size_t task, size_t next, kn_sums scratch[2]) {
     const mlp_round *m = job;
-    const expert *e = &m->experts[task / m->bands];
-    const kn_bundle *bundle = &m->round.bundles[task / m->bands];
-    kn_tile tile = {.weights = kn_band_of(&e->weights->down, task % m->bands, m->outputs),
-                    .next = kn_band_of(&m->experts[next / m->bands].weights->down, next % m->bands, m->outputs),
+    const expert *e = &m->experts[task / m->out_strips];
+    const kn_bundle *bundle = &m->round.bundles[task / m->out_strips];
+    kn_tile tile = {.weights = kn_strip_of(&e->weights->down, task % m->out_strips),
+                    .next = kn_strip_of(&m->experts[next / m->out_strips].weights->down, next % m->out_strips),
                     .form = e->hidden_form,
                     .records = e->hidden,
                     .rows = bundle->rows};
-    m->round.kernels->multiply(&tile, scratch);
+    m->round.kernels->multiply[tile.form](&tile, scratch);
     kn_store_sums(m->mlp->out, bundle, tile.weights, scratch);
 }
 
-static void run_step(mlp_round *m, size_t matrix_rows, kn_task_fn run) {
-    m->outputs = kn_tile_outputs(&m->round, matrix_rows);
-    m->bands = kd_div_up(matrix_rows, m->outputs);
-    kn_run_tasks(m->round.cpu, m->round.bundle_count * m->bands, run, m);
+static void start_round(mlp_round *m, const kn_cpu *cpu) {
+    kn_round_start(&m->round, cpu, m->mlp->input, m->mlp->slots_per_row, m->mlp->groups[0].weights.down.cols);
 }
 
 static void finish_round(mlp_round *m) {
-    if (m->round.bundle_count == 0)
-        return;
     kn_round_stage(&m->round);
-    run_step(m, m->experts[0].weights->gate.rows, hidden_task);
-    run_step(m, m->experts[0].weights->down.rows, down_task);
-    kn_round_start(&m->round, m->round.cpu, m->mlp->input, m->mlp->slots_per_row);
+    kn_run_tasks(m->round.cpu, m->round.bundle_count * m->hidden_strips, hidden_task, m);
+    kn_run_tasks(m->round.cpu, m->round.bundle_count * m->out_strips, down_task, m);
 }
 
-/* Takes the group's slots from `first` on, and returns how many. */
-static size_t add_bundle(mlp_round *m, const kn_mlp_group *group, size_t first) {
+static void add_group(mlp_round *m, const kn_mlp_group *group) {
     const kn_mlp_weights *weights = &group->weights;
-    assert(weights->down.cols <= KN_MAX_WIDTH && (m->mlp->input.type != KN_Q8 || weights->down.cols % KN_BLOCK == 0));
-    if (!kn_round_has_room(&m->round, weights->gate.cols + weights->down.cols))
-        finish_round(m);
-    size_t index = m->round.bundle_count++;
-    kn_bundle *bundle = &m->round.bundles[index];
-    *bundle = (kn_bundle){.slots = group->slots, .first = first, .rows = kn_bundle_rows(group->count - first)};
-    kn_round_need(&m->round, bundle, &weights->gate);
-    kn_round_need(&m->round, bundle, &weights->up);
     kn_form form = kn_form_for(m->mlp->input.type, &weights->down);
-    m->experts[index] = (expert){weights, form, kn_round_take(&m->round, form, bundle->rows, weights->down.cols)};
-    return bundle->rows;
+    for (size_t first = 0; first < group->count;) {
+        kn_bundle *bundle = kn_round_add(&m->round, group->slots, first, group->count);
+        if (!bundle) {
+            finish_round(m);
+            start_round(m, m->round.cpu);
+            continue;
+        }
+        kn_round_need(&m->round, bundle, &weights->gate);
+        kn_round_need(&m->round, bundle, &weights->up);
+        m->experts[bundle - m->round.bundles] =
+            (expert){weights, form, kn_round_take(&m->round, form, bundle->rows, weights->down.cols)};
+        first += bundle->rows;
+    }
 }
 
 void kn_cpu_mlp(kn_backend *backend, const kn_mlp *mlp) {
+    if (mlp->group_count == 0)
+        return;
+    const kn_mlp_weights *shape = &mlp->groups[0].weights;
+    assert(mlp->input.type != KN_Q8 || shape->down.cols % KN_BLOCK == 0);
     mlp_round m;
     m.mlp = mlp;
-    kn_round_start(&m.round, kn_cpu_of(backend), mlp->input, mlp->slots_per_row);
+    m.hidden_strips = kn_strip_count(&shape->gate);
+    m.out_strips = kn_strip_count(&shape->down);
+    start_round(&m, kn_cpu_of(backend));
     for (size_t i = 0; i < mlp->group_count; i++)
-        for (size_t first = 0; first < mlp->groups[i].count;)
-            first += add_bundle(&m, &mlp->groups[i], first);
+        add_group(&m, &mlp->groups[i]);
     finish_round(&m);
 }

@@ -16,10 +16,10 @@ static void quantize(kn_q8_span out, const float *x) {
     }
 }
 
-static void stage(kn_form form, char *records, size_t stride, kn_q8_span from) {
+static void stage(kn_form form, void *records, kn_q8_span from) {
     (void)form;
     for (size_t block = 0; block < from.blocks; block++) {
-        kn_levels *record = (kn_levels *)(records + block * stride);
+        kn_levels *record = (kn_levels *)records + block;
         memcpy(record->levels, from.codes + block * KN_BLOCK, KN_BLOCK);
         record->scale = from.scales[block];
     }
@@ -27,24 +27,25 @@ static void stage(kn_form form, char *records, size_t stride, kn_q8_span from) {
 
 static void add_integer_block(const kn_tile *tile, size_t output, size_t block, float *sums) {
     kn_levels weights = kn_read_levels(tile->weights.matrix, output, block);
-    const kn_levels *x = (const kn_levels *)tile->records + block * tile->rows;
     for (size_t row = 0; row < tile->rows; row++) {
+        const kn_levels *x = (const kn_levels *)tile->records + kn_record_index(tile->rows, row, block);
         int32_t sum = 0;
         for (size_t i = 0; i < KN_BLOCK; i++)
-            sum += weights.levels[i] * x[row].levels[i];
+            sum += weights.levels[i] * x->levels[i];
         /* sum * scale, rounded once, in the form that spares vector code a conversion */
         float scaled = fmaf(KN_SUM_BIAS + (float)sum, weights.scale, -KN_SUM_BIAS * weights.scale);
-        sums[row] = fmaf(scaled, x[row].scale, sums[row]);
+        sums[row] = fmaf(scaled, x->scale, sums[row]);
     }
 }
 
 static void add_float_block(const kn_tile *tile, size_t output, size_t block, float *sums) {
     float weights[KN_BLOCK];
     kn_read_values(tile->weights.matrix, output, block, weights);
-    const float *x = (const float *)tile->records + block * tile->rows * KN_BLOCK;
-    for (size_t row = 0; row < tile->rows; row++)
+    for (size_t row = 0; row < tile->rows; row++) {
+        const float *x = (const float *)tile->records + kn_record_index(tile->rows, row, block) * KN_BLOCK;
         for (size_t i = 0; i < KN_BLOCK; i++)
-            sums[row] = fmaf(weights[i], x[row * KN_BLOCK + i], sums[row]);
+            sums[row] = fmaf(weights[i], x[i], sums[row]);
+    }
 }
 
 static void multiply(const kn_tile *tile, kn_sums *out) {
@@ -52,7 +53,8 @@ static void multiply(const kn_tile *tile, kn_sums *out) {
     memset(out->of, 0, tile->rows * sizeof out->of[0]);
     for (size_t output = 0; output < tile->weights.count; output++)
         for (size_t first = 0; first < blocks; first += KN_SEGMENT_BLOCKS) {
-            float segment[KN_TILE_ROWS] = {0};
+            float segment[KN_BUNDLE_ROWS];
+            memset(segment, 0, tile->rows * sizeof *segment);
             for (size_t block = first; block < kd_min(first + KN_SEGMENT_BLOCKS, blocks); block++)
                 if (tile->form == KN_FORM_FLOATS)
                     add_float_block(tile, tile->weights.first + output, block, segment);
@@ -67,12 +69,14 @@ static float soft_cap(float x, float bound) {
     return bound * kn_tanh(x / bound);
 }
 
-static void activate(float *gate, const float *up, size_t count, kn_activation activation) {
-    for (size_t i = 0; i < count; i++) {
-        float a = activation.situ ? soft_cap(gate[i], activation.gate_beta) : gate[i];
-        float b = activation.situ && activation.up_beta != 0 ? soft_cap(up[i], activation.up_beta) : up[i];
-        gate[i] = a * kn_sigmoid(gate[i]) * b;
-    }
+static void activate(kn_sums *gate, const kn_sums *up, size_t rows, kn_activation activation) {
+    for (size_t row = 0; row < rows; row++)
+        for (size_t i = 0; i < KN_STRIP_ROWS; i++) {
+            float a = gate->of[row][i], b = up->of[row][i];
+            float gated = (activation.situ ? soft_cap(a, activation.gate_beta) : a) * kn_sigmoid(a);
+            gate->of[row][i] =
+                gated * (activation.situ && activation.up_beta != 0 ? soft_cap(b, activation.up_beta) : b);
+        }
 }
 
 const kn_tile_kernels kn_tile_kernels_scalar = {
@@ -81,6 +85,6 @@ const kn_tile_kernels kn_tile_kernels_scalar = {
                      [KN_FORM_NIBBLES] = sizeof(kn_levels)},
     .quantize = quantize,
     .stage = stage,
-    .multiply = multiply,
+    .multiply = {multiply, multiply, multiply},
     .activate = activate,
 };

@@ -4,14 +4,20 @@
 #include <stdatomic.h>
 
 enum {
-    STAGE_PIECE_RECORDS = 1024, /* about 10 microseconds of work */
-    TASKS_PER_THREAD = 8,       /* with fewer, the last ones keep the other threads waiting */
+    STAGE_PIECE_SEGMENTS = 256, /* of single rows: about 10 microseconds of work */
+    CLAIM_SHARE = 4,            /* a thread claims this part of its share of the tasks that are left */
     CACHE_LINE = 64,
 };
 
 const kn_tile_kernels *kn_tile_kernels_of(const kn_cpu *cpu) {
-    (void)cpu;
-    return &kn_tile_kernels_scalar;
+    static const kn_tile_kernels *const kernels[KN_ISA_COUNT] = {
+        [KN_SCALAR] = &kn_tile_kernels_scalar,
+#ifdef __x86_64__
+        [KN_AVX2] = &kn_tile_kernels_avx2,
+        [KN_AVX512] = &kn_tile_kernels_avx512,
+#endif
+    };
+    return kernels[cpu->isa];
 }
 
 kn_form kn_form_for(kn_type rows, const kn_matrix *matrix) {
@@ -21,31 +27,45 @@ kn_form kn_form_for(kn_type rows, const kn_matrix *matrix) {
     return matrix->type == KN_Q8 ? KN_FORM_BYTES : KN_FORM_NIBBLES;
 }
 
-kn_q8_span kn_q8_span_of(kn_rows rows, size_t row, size_t first_block, size_t blocks) {
-    int8_t *codes = kn_rows_part(rows, row, 1).data;
+kn_q8_span kn_q8_span_of(kn_rows rows, size_t first_block, size_t blocks) {
+    int8_t *codes = rows.data;
     return (kn_q8_span){codes + first_block * KN_BLOCK, (float *)(codes + rows.width) + first_block, blocks};
 }
 
-void kn_round_start(kn_round *round, const kn_cpu *cpu, kn_rows input, size_t slots_per_row) {
-    assert(input.width <= KN_MAX_WIDTH);
+static size_t segment_count(size_t width) {
+    return kd_div_up(width, KN_SEGMENT_BLOCKS * KN_BLOCK);
+}
+
+static size_t staged_row_bytes(const kn_round *round, kn_form form, size_t width) {
+    return kd_round_up(segment_count(width) * KN_SEGMENT_BLOCKS * round->kernels->record_bytes[form], CACHE_LINE);
+}
+
+void kn_round_start(kn_round *round, const kn_cpu *cpu, kn_rows input, size_t slots_per_row, size_t hidden_width) {
+    assert(input.width <= KN_MAX_WIDTH && hidden_width <= KN_MAX_WIDTH);
     round->cpu = cpu;
     round->kernels = kn_tile_kernels_of(cpu);
     round->input = input;
     round->slots_per_row = slots_per_row;
+    round->row_bytes = staged_row_bytes(round, KN_FORM_FLOATS, hidden_width); /* the largest form */
+    for (kn_form form = 0; form < KN_FORM_COUNT; form++)
+        round->row_bytes += staged_row_bytes(round, form, input.width);
     round->scratch_used = round->bundle_count = 0;
 }
 
-bool kn_round_has_room(const kn_round *round, size_t width) {
-    size_t most = 0;
-    for (kn_form form = 0; form < KN_FORM_COUNT; form++)
-        most += kd_div_up(width, KN_BLOCK) * KN_TILE_ROWS * round->kernels->record_bytes[form];
-    return round->bundle_count < KN_ROUND_BUNDLES && round->scratch_used + most <= KN_SHARED_SCRATCH_BYTES;
+kn_bundle *kn_round_add(kn_round *round, const uint32_t *slots, size_t first, size_t count) {
+    size_t most_rows = kd_min(KN_BUNDLE_ROWS, KN_SHARED_SCRATCH_BYTES / round->row_bytes);
+    size_t rows = kd_div_up(count - first, kd_div_up(count - first, most_rows)); /* all come out about equal */
+    if (round->bundle_count == KN_ROUND_BUNDLES ||
+        round->scratch_used + rows * round->row_bytes > KN_SHARED_SCRATCH_BYTES)
+        return NULL;
+    kn_bundle *bundle = &round->bundles[round->bundle_count++];
+    *bundle = (kn_bundle){.slots = slots, .first = first, .rows = rows};
+    return bundle;
 }
 
-char *kn_round_take(kn_round *round, kn_form form, size_t rows, size_t width) {
-    char *records = (char *)round->cpu->shared_scratch + round->scratch_used;
-    size_t bytes = kd_div_up(width, KN_BLOCK) * rows * round->kernels->record_bytes[form];
-    round->scratch_used += kd_round_up(bytes, CACHE_LINE);
+void *kn_round_take(kn_round *round, kn_form form, size_t rows, size_t width) {
+    void *records = (char *)round->cpu->shared_scratch + round->scratch_used;
+    round->scratch_used += rows * staged_row_bytes(round, form, width);
     assert(round->scratch_used <= KN_SHARED_SCRATCH_BYTES);
     return records;
 }
@@ -57,90 +77,83 @@ void kn_round_need(kn_round *round, kn_bundle *bundle, const kn_matrix *matrix) 
         bundle->records[form] = kn_round_take(round, form, bundle->rows, matrix->cols);
 }
 
-static void stage_floats(float *record, kn_rows from, size_t block) {
-    const float *x = (const float *)from.data + block * KN_BLOCK;
-    size_t left = from.width - block * KN_BLOCK;
-    if (left >= KN_BLOCK) {
-        memcpy(record, x, KN_BLOCK * sizeof *x);
-        return;
-    }
-    memset(record, 0, KN_BLOCK * sizeof *x);
-    memcpy(record, x, left * sizeof *x);
-}
-
-static void stage_dequantized(float *restrict record, const int8_t *restrict codes, float scale) {
+static void dequantize(float *restrict out, const int8_t *restrict codes, float scale) {
     for (size_t i = 0; i < KN_BLOCK; i++)
-        record[i] = (float)codes[i] * scale;
+        out[i] = (float)codes[i] * scale;
 }
 
-void kn_stage_row(const kn_tile_kernels *kernels, kn_form form, char *records, size_t stride, kn_rows from,
-                  size_t first_block, size_t blocks) {
+void kn_stage(const kn_tile_kernels *kernels, kn_form form, void *records, kn_rows from, size_t first_block,
+              size_t blocks) {
+    float *floats = records;
     if (from.type == KN_F32) {
-        for (size_t i = 0; i < blocks; i++)
-            stage_floats((float *)(records + i * stride), from, first_block + i);
+        size_t first = first_block * KN_BLOCK, count = kd_min(blocks * KN_BLOCK, from.width - first);
+        memcpy(floats, (const float *)from.data + first, count * sizeof *floats);
+        memset(floats + count, 0, (blocks * KN_BLOCK - count) * sizeof *floats);
         return;
     }
-    kn_q8_span span = kn_q8_span_of(from, 0, first_block, blocks);
+    kn_q8_span span = kn_q8_span_of(from, first_block, blocks);
     if (form != KN_FORM_FLOATS) {
-        kernels->stage(form, records, stride, span);
+        kernels->stage(form, records, span);
         return;
     }
     for (size_t i = 0; i < blocks; i++)
-        stage_dequantized((float *)(records + i * stride), span.codes + i * KN_BLOCK, span.scales[i]);
+        dequantize(floats + i * KN_BLOCK, span.codes + i * KN_BLOCK, span.scales[i]);
 }
 
-/* A piece stages a range of blocks of a range of bundles. */
-typedef struct staging {
-    const kn_round *round;
-    size_t blocks, piece_blocks, piece_bundles;
-} staging;
+static size_t slot_of(const kn_bundle *bundle, size_t row) {
+    return bundle->slots ? bundle->slots[bundle->first + row] : bundle->first + row;
+}
 
-static void stage_bundle(const kn_round *round, const kn_bundle *bundle, size_t first_block, size_t blocks) {
-    for (kn_form form = 0; form < KN_FORM_COUNT; form++) {
-        size_t size = round->kernels->record_bytes[form], stride = bundle->rows * size;
-        for (size_t row = 0; bundle->records[form] && row < bundle->rows; row++) {
-            kn_rows from = kn_rows_part(round->input, kn_bundle_slot(bundle, row) / round->slots_per_row, 1);
-            char *records = bundle->records[form] + first_block * stride + row * size;
-            kn_stage_row(round->kernels, form, records, stride, from, first_block, blocks);
+static void stage_segment(const kn_round *round, const kn_bundle *bundle, size_t segment) {
+    size_t first = segment * KN_SEGMENT_BLOCKS;
+    size_t blocks = kd_min(KN_SEGMENT_BLOCKS, kd_div_up(round->input.width, KN_BLOCK) - first);
+    for (size_t row = 0; row < bundle->rows; row++) {
+        kn_rows from = kn_rows_part(round->input, slot_of(bundle, row) / round->slots_per_row, 1);
+        for (kn_form form = 0; form < KN_FORM_COUNT; form++) {
+            size_t offset = kn_record_index(bundle->rows, row, first) * round->kernels->record_bytes[form];
+            if (bundle->records[form])
+                kn_stage(round->kernels, form, (char *)bundle->records[form] + offset, from, first, blocks);
         }
     }
 }
 
+/* A part is one segment of one bundle. */
+typedef struct staging {
+    const kn_round *round;
+    size_t segments, parts, piece_parts;
+} staging;
+
 static void stage_piece(void *job, size_t piece, size_t thread) {
     (void)thread;
     const staging *s = job;
-    size_t across = kd_div_up(s->blocks, s->piece_blocks);
-    size_t block = piece % across * s->piece_blocks, first = piece / across * s->piece_bundles;
-    for (size_t i = first; i < kd_min(first + s->piece_bundles, s->round->bundle_count); i++)
-        stage_bundle(s->round, &s->round->bundles[i], block, kd_min(s->piece_blocks, s->blocks - block));
+    for (size_t part = piece * s->piece_parts; part < kd_min((piece + 1) * s->piece_parts, s->parts); part++)
+        stage_segment(s->round, &s->round->bundles[part / s->segments], part % s->segments);
 }
 
 void kn_round_stage(kn_round *round) {
-    size_t most_rows = 1, blocks = kd_div_up(round->input.width, KN_BLOCK);
+    size_t most_rows = 1, segments = segment_count(round->input.width);
     for (size_t i = 0; i < round->bundle_count; i++)
         most_rows = kd_max(most_rows, round->bundles[i].rows);
-    size_t piece_blocks = STAGE_PIECE_RECORDS / most_rows;
-    staging job = {round, blocks, piece_blocks, kd_max(1, piece_blocks / blocks)};
-    size_t pieces = kd_div_up(blocks, piece_blocks) * kd_div_up(round->bundle_count, job.piece_bundles);
-    kn_pool_run(round->cpu->pool, pieces, stage_piece, &job);
+    staging job = {round, segments, segments * round->bundle_count, STAGE_PIECE_SEGMENTS / most_rows};
+    kn_pool_run(round->cpu->pool, kd_div_up(job.parts, job.piece_parts), stage_piece, &job);
 }
 
-void kn_round_multiply(const kn_round *round, const kn_bundle *bundle, kn_band weights, kn_band next, kn_sums *out) {
+void kn_round_multiply(const kn_round *round, const kn_bundle *bundle, kn_strip weights, kn_strip next, kn_sums *out) {
     kn_form form = kn_form_for(round->input.type, weights.matrix);
-    round->kernels->multiply(&(kn_tile){weights, next, form, bundle->records[form], bundle->rows}, out);
+    round->kernels->multiply[form](&(kn_tile){weights, next, form, bundle->records[form], bundle->rows}, out);
 }
 
-void kn_store_sums(float *out, const kn_bundle *bundle, kn_band weights, const kn_sums *sums) {
-    for (size_t row = 0; row < bundle->rows; row++)
-        memcpy(out + kn_bundle_slot(bundle, row) * weights.matrix->rows + weights.first, sums->of[row],
-               weights.count * sizeof *out);
+void kn_store_sums(float *out, const kn_bundle *bundle, kn_strip weights, const kn_sums *sums) {
+    for (size_t row = 0; row < bundle->rows; row++) {
+        float *to = out + slot_of(bundle, row) * weights.matrix->rows + weights.first;
+        if (weights.count == KN_STRIP_ROWS)
+            memcpy(to, sums->of[row], sizeof sums->of[row]);
+        else
+            memcpy(to, sums->of[row], weights.count * sizeof *to);
+    }
 }
 
-size_t kn_tile_outputs(const kn_round *round, size_t matrix_rows) {
-    size_t wide_tiles = round->bundle_count * matrix_rows / KN_TILE_OUTPUTS;
-    return wide_tiles >= TASKS_PER_THREAD * round->cpu->threads ? KN_TILE_OUTPUTS : KN_STRIP;
-}
-
+/* Threads claim runs of tasks, long at first and single at the end: few claims, and all finish together. */
 typedef struct tasks {
     const kn_cpu *cpu;
     size_t count;
@@ -149,10 +162,21 @@ typedef struct tasks {
     _Alignas(CACHE_LINE) atomic_size_t unclaimed;
 } tasks;
 
-static void run_tasks_from(void *job, size_t task, size_t thread) {
+static size_t run_length(const kn_cpu *cpu, size_t left) {
+    return kd_max(1, left / (CLAIM_SHARE * cpu->threads));
+}
+
+static void run_tasks_from(void *job, size_t starter, size_t thread) {
     tasks *t = job;
+    size_t length = run_length(t->cpu, t->count), task = starter * length, end = task + length;
     while (task < t->count) {
-        size_t next = atomic_fetch_add_explicit(&t->unclaimed, 1, memory_order_relaxed);
+        size_t next = task + 1;
+        if (next == end) {
+            size_t claimed = atomic_load_explicit(&t->unclaimed, memory_order_relaxed);
+            length = run_length(t->cpu, t->count - kd_min(claimed, t->count));
+            next = atomic_fetch_add_explicit(&t->unclaimed, length, memory_order_relaxed);
+            end = next + length;
+        }
         t->run(t->job, task, next < t->count ? next : task, kn_thread_scratch(t->cpu, thread));
         task = next;
     }
@@ -160,5 +184,5 @@ static void run_tasks_from(void *job, size_t task, size_t thread) {
 
 void kn_run_tasks(const kn_cpu *cpu, size_t count, kn_task_fn run, const void *job) {
     size_t starters = kd_min(count, cpu->threads);
-    kn_pool_run(cpu->pool, starters, run_tasks_from, &(tasks){cpu, count, run, job, starters});
+    kn_pool_run(cpu->pool, starters, run_tasks_from, &(tasks){cpu, count, run, job, starters * run_length(cpu, count)});
 }

@@ -10,7 +10,7 @@ enum { KN_ROUND_BUNDLES = 256 };
 typedef struct kn_bundle {
     const uint32_t *slots; /* NULL means 0, 1, 2, ... */
     size_t first, rows;    /* of the slots */
-    char *records[KN_FORM_COUNT];
+    void *records[KN_FORM_COUNT];
 } kn_bundle;
 
 /* As many bundles as the shared scratch holds at once. A call that has more takes several rounds. */
@@ -19,35 +19,33 @@ typedef struct kn_round {
     const kn_tile_kernels *kernels;
     kn_rows input;
     size_t slots_per_row;
+    size_t row_bytes; /* the most scratch that one row of a bundle takes */
     size_t scratch_used, bundle_count;
     kn_bundle bundles[KN_ROUND_BUNDLES];
 } kn_round;
 
-static inline size_t kn_bundle_slot(const kn_bundle *bundle, size_t row) {
-    return bundle->slots ? bundle->slots[bundle->first + row] : bundle->first + row;
+static inline size_t kn_strip_count(const kn_matrix *matrix) {
+    return kd_div_up(matrix->rows, KN_STRIP_ROWS);
 }
 
-/* The rows of the next bundle when `left` remain, so that all come out about equal. */
-static inline size_t kn_bundle_rows(size_t left) {
-    return kd_div_up(left, kd_div_up(left, KN_TILE_ROWS));
-}
-
-static inline kn_band kn_band_of(const kn_matrix *matrix, size_t index, size_t outputs) {
-    return (kn_band){matrix, index * outputs, kd_min(outputs, matrix->rows - index * outputs)};
+static inline kn_strip kn_strip_of(const kn_matrix *matrix, size_t index) {
+    return (kn_strip){matrix, index * KN_STRIP_ROWS, kd_min(KN_STRIP_ROWS, matrix->rows - index * KN_STRIP_ROWS)};
 }
 
 const kn_tile_kernels *kn_tile_kernels_of(const kn_cpu *cpu);
 kn_form kn_form_for(kn_type rows, const kn_matrix *matrix);
-kn_q8_span kn_q8_span_of(kn_rows rows, size_t row, size_t first_block, size_t blocks);
 
-/* Starts an empty round. */
-void kn_round_start(kn_round *round, const kn_cpu *cpu, kn_rows input, size_t slots_per_row);
+/* Of the first row. */
+kn_q8_span kn_q8_span_of(kn_rows rows, size_t first_block, size_t blocks);
 
-/* Whether one more bundle fits, with `width` values for each row, in any forms. */
-bool kn_round_has_room(const kn_round *round, size_t width);
+/* Starts an empty round. `hidden_width` is that of an MLP's activation, or 0. */
+void kn_round_start(kn_round *round, const kn_cpu *cpu, kn_rows input, size_t slots_per_row, size_t hidden_width);
+
+/* Bundles some of the slots from `first` to `count`. Returns NULL when the round is full; an empty one never is. */
+kn_bundle *kn_round_add(kn_round *round, const uint32_t *slots, size_t first, size_t count);
 
 /* Scratch for the records of `rows` rows. */
-char *kn_round_take(kn_round *round, kn_form form, size_t rows, size_t width);
+void *kn_round_take(kn_round *round, kn_form form, size_t rows, size_t width);
 
 /* Gives the bundle room for the records that `matrix` reads, unless it has them. */
 void kn_round_need(kn_round *round, kn_bundle *bundle, const kn_matrix *matrix);
@@ -55,21 +53,18 @@ void kn_round_need(kn_round *round, kn_bundle *bundle, const kn_matrix *matrix);
 /* Fills the records of every bundle from the input. */
 void kn_round_stage(kn_round *round);
 
-/* Stages one row of `from`, from `first_block` on; `records` is where that block's record goes. */
-void kn_stage_row(const kn_tile_kernels *kernels, kn_form form, char *records, size_t stride, kn_rows from,
-                  size_t first_block, size_t blocks);
+/* Writes records for some blocks of the first row of `from`, one after another. */
+void kn_stage(const kn_tile_kernels *kernels, kn_form form, void *records, kn_rows from, size_t first_block,
+              size_t blocks);
 
-/* Multiplies a bundle of the input by a band. */
-void kn_round_multiply(const kn_round *round, const kn_bundle *bundle, kn_band weights, kn_band next, kn_sums *out);
+/* Multiplies a bundle of the input by a strip. */
+void kn_round_multiply(const kn_round *round, const kn_bundle *bundle, kn_strip weights, kn_strip next, kn_sums *out);
 
-/* Copies a band's results to their slots of `out`, whose rows are as long as the matrix is high. */
-void kn_store_sums(float *out, const kn_bundle *bundle, kn_band weights, const kn_sums *sums);
-
-/* The outputs of a tile: narrow where wide tiles would leave threads idle. */
-size_t kn_tile_outputs(const kn_round *round, size_t matrix_rows);
+/* Copies a strip's results to their slots of `out`, whose rows are as long as the matrix is high. */
+void kn_store_sums(float *out, const kn_bundle *bundle, kn_strip weights, const kn_sums *sums);
 
 /* `next` is the task that this thread runs afterwards, or the same one if it is the thread's last. */
 typedef void (*kn_task_fn)(const void *job, size_t task, size_t next, kn_sums scratch[2]);
 
-/* Runs tasks on the pool. Each thread claims one ahead, so that its stream of weights never runs dry. */
+/* Runs tasks on the pool. A thread always knows its next one, so that its stream of weights never runs dry. */
 void kn_run_tasks(const kn_cpu *cpu, size_t count, kn_task_fn run, const void *job);

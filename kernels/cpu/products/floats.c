@@ -1,0 +1,119 @@
+/* floats.c - products of float rows with F32, BF16 and MXFP4 weights.
+ * Each block of the strip is widened and turned once, and then serves every input row. */
+#include "kernels/cpu/products/strips.h"
+
+enum { MOST_ROWS = 12 / KN_STRIP_VECTORS }; /* twelve chains keep two multiply-add units busy */
+
+typedef struct widened_block {
+    vf columns[KN_BLOCK][KN_STRIP_VECTORS];
+} widened_block;
+
+KN_INLINE void widen_stored(widened_block *out, kn_strip strip, size_t block, size_t value_bytes) {
+    char spare[KN_STRIP_ROWS * sizeof(float[KN_BLOCK])];
+    size_t width = KN_BLOCK * value_bytes;
+    kn_window window =
+        kn_window_of(strip, strip.matrix->data, strip.matrix->cols * value_bytes, block * width, width, spare);
+    for (size_t v = 0; v < KN_STRIP_VECTORS; v++) {
+        KN_UNROLL
+        for (size_t offset = 0; offset < width; offset += 16) {
+            vu words[4];
+            kn_load_transposed(words, window, v, offset);
+            KN_UNROLL
+            for (size_t i = 0; i < KD_LEN(words); i++) {
+                size_t col = (offset + 4 * i) / value_bytes;
+                if (value_bytes == sizeof(float)) {
+                    out->columns[col][v] = (vf)words[i];
+                } else {
+                    out->columns[col][v] = (vf)(words[i] << 16);
+                    out->columns[col + 1][v] = (vf)(words[i] & 0xffff0000);
+                }
+            }
+        }
+    }
+}
+
+static void widen_mxfp4(widened_block *out, kn_strip strip, size_t block, const kn_exponents *exponents) {
+    vbytes table = kn_level_table(KN_MXFP4_LEVELS, 0);
+    char spare[KN_STRIP_ROWS * KN_BLOCK / 2];
+    kn_window window =
+        kn_window_of(strip, strip.matrix->data, strip.matrix->cols / 2, block * KN_BLOCK / 2, KN_BLOCK / 2, spare);
+    for (size_t v = 0; v < KN_STRIP_VECTORS; v++) {
+        vu codes[4];
+        kn_load_transposed(codes, window, v, 0);
+        vf scales = kn_mxfp4_scales(exponents, block % KN_SEGMENT_BLOCKS, v);
+        KN_UNROLL
+        for (size_t word = 0; word < KD_LEN(codes); word++) {
+            KN_UNROLL
+            for (unsigned col = 0; col < 8; col++) {
+                vu levels = (vu)kn_look_up(table, codes[word], col % 2 * 4);
+                vi level = (vi)(levels << (24 - col / 2 * 8)) >> 24;
+                out->columns[8 * word + col][v] = __builtin_convertvector(level, vf) * scales;
+            }
+        }
+    }
+}
+
+/* Carries the sums of `rows` rows, whose records lie a segment apart, through one block. */
+KN_INLINE void add_rows(float sums[][KN_STRIP_ROWS], const widened_block *w, const float *x, size_t rows) {
+    vf running[MOST_ROWS][KN_STRIP_VECTORS];
+    KN_FOR_ROWS_AND_VECTORS(rows) {
+        running[r][v] = vf_load(&sums[r][v * KN_LANES]);
+    }
+#pragma GCC unroll 4
+    for (size_t col = 0; col < KN_BLOCK; col++) {
+        KN_UNROLL
+        for (size_t v = 0; v < KN_STRIP_VECTORS; v++) {
+            vf weights = w->columns[col][v];
+            KN_PIN(weights);
+            KN_UNROLL
+            for (size_t r = 0; r < rows; r++)
+                running[r][v] = vf_fma(weights, vf_all(x[r * KN_SEGMENT_BLOCKS * KN_BLOCK + col]), running[r][v]);
+        }
+    }
+    KN_FOR_ROWS_AND_VECTORS(rows) {
+        vf_store(&sums[r][v * KN_LANES], running[r][v]);
+    }
+}
+
+static void add_block(kn_sums *sums, const widened_block *w, const kn_tile *tile, size_t block, kn_lookahead *ahead) {
+    for (size_t row = 0; row < tile->rows; row += MOST_ROWS) {
+        const float *x = (const float *)tile->records + kn_record_index(tile->rows, row, block) * KN_BLOCK;
+        kn_fetch(ahead);
+        KN_UNROLL
+        for (size_t rows = 1; rows <= MOST_ROWS; rows++) /* a copy of the code for each count */
+            if (rows == kd_min(MOST_ROWS, tile->rows - row))
+                add_rows(&sums->of[row], w, x, rows);
+    }
+}
+
+static void sum_segment(kn_sums *sums, const kn_tile *tile, size_t first, size_t blocks) {
+    kn_type type = tile->weights.matrix->type;
+    kn_lookahead ahead = kn_look_ahead(tile, first, blocks * (kd_div_up(tile->rows, MOST_ROWS) + 1));
+    kn_exponents exponents;
+    if (type == KN_MXFP4)
+        kn_load_exponents(&exponents, tile->weights, first);
+    memset(sums->of, 0, tile->rows * sizeof sums->of[0]);
+    for (size_t block = first; block < first + blocks; block++) {
+        widened_block weights;
+        kn_fetch(&ahead);
+        if (type == KN_F32)
+            widen_stored(&weights, tile->weights, block, sizeof(float));
+        else if (type == KN_BF16)
+            widen_stored(&weights, tile->weights, block, sizeof(uint16_t));
+        else
+            widen_mxfp4(&weights, tile->weights, block, &exponents);
+        add_block(sums, &weights, tile, block, &ahead);
+    }
+}
+
+void KN_VARIANT(kn_multiply_floats)(const kn_tile *tile, kn_sums *out) {
+    size_t blocks = kd_div_up(tile->weights.matrix->cols, KN_BLOCK);
+    memset(out->of, 0, tile->rows * sizeof out->of[0]);
+    for (size_t first = 0; first < blocks; first += KN_SEGMENT_BLOCKS) {
+        kn_sums segment;
+        sum_segment(&segment, tile, first, kd_min(KN_SEGMENT_BLOCKS, blocks - first));
+        for (size_t row = 0; row < tile->rows; row++)
+            for (size_t i = 0; i < KN_STRIP_ROWS; i += KN_LANES)
+                vf_store(&out->of[row][i], vf_load(&out->of[row][i]) + vf_load(&segment.of[row][i]));
+    }
+}
