@@ -1,0 +1,104 @@
+#include <string.h>
+
+#include "clients/kimi/answer.h"
+#include "clients/kimi/conversation.h"
+#include "clients/kimi/daemon.h"
+#include "clients/kimi/input.h"
+#include "clients/kimi/output.h"
+
+static size_t images_from_standard_input(const invocation *call) {
+    size_t count = 0;
+    for (size_t i = 0; i < call->option_count; i++)
+        count += strcmp(call->options[i].spec->name, "image") == 0 && strcmp(call->options[i].text, "-") == 0;
+    return count;
+}
+
+/* What was piped comes first, so that several questions about one text share its prefix. */
+static int read_prompt(const invocation *call, kd_buffer *prompt, kd_error *err) {
+    bool is_dash = call->operand_count == 1 && strcmp(call->operands[0], "-") == 0;
+    if (images_from_standard_input(call) + is_dash > 1)
+        return kd_fail(err, -EINVAL, "standard input can be read only once");
+    if (is_dash || (!isatty(STDIN_FILENO) && images_from_standard_input(call) == 0))
+        KD_TRY(read_text_input("-", MOST_TEXT_BYTES, prompt, err));
+    bool is_raw = find_option(call, "raw");
+    if (!is_raw)
+        tidy_message(prompt);
+    if (!is_dash && call->operand_count > 0) {
+        kd_buffer_append_text(prompt, prompt->size && !is_raw ? "\n\n" : "");
+        join_operands(call, prompt);
+    }
+    if (prompt->size == 0 && !find_option(call, "image"))
+        return kd_fail(err, -EINVAL, "there is no prompt: give it as arguments, or on standard input");
+    return prompt->failed ? kd_no_memory(err) : 0;
+}
+
+static int add_question(const invocation *call, const kd_buffer *prompt, kimi_request *request, kd_error *err) {
+    bool has_images = find_option(call, "image");
+    kimi_add_message(request, "user", has_images ? NULL : prompt->data);
+    for (size_t i = 0; i < call->option_count; i++) {
+        if (strcmp(call->options[i].spec->name, "image") != 0)
+            continue;
+        KD_AUTO_BUFFER file = {0};
+        KD_TRY(read_input(call->options[i].text, MOST_IMAGE_BYTES, &file, err));
+        kimi_add_image(request, file.data, file.size);
+    }
+    if (has_images && prompt->size > 0)
+        kimi_add_text(request, prompt->data, prompt->size);
+    return 0;
+}
+
+static int compose(const invocation *call, kimi_request *request, kd_error *err) {
+    KD_AUTO_BUFFER prompt = {0};
+    KD_AUTO(kimi_reply) *session = NULL;
+    KD_TRY(read_prompt(call, &prompt, err));
+    if (find_option(call, "session"))
+        KD_TRY(open_session(call, option_text(call, "session"), &session, err));
+    if (find_option(call, "raw")) {
+        kimi_set_text(request, "text", prompt.data);
+        return 0;
+    }
+    if (find_option(call, "system") && kimi_get_int(session, "turn_count") == 0)
+        kimi_add_message(request, "system", option_text(call, "system"));
+    return add_question(call, &prompt, request, err);
+}
+
+static int run_ask(const invocation *call, kd_error *err) {
+    if (find_option(call, "raw") && (find_option(call, "image") || find_option(call, "system")))
+        return kd_fail(err, -EINVAL, "--raw sends no messages, so it goes with neither --image nor --system");
+    KD_AUTO(kimi_reply) *hello = NULL;
+    KD_AUTO(kimi_reply) *last = NULL;
+    KD_AUTO(kimi_request) *request = kimi_request_new("generate");
+    KD_TRY(wait_until_ready(call, &hello, err));
+    KD_TRY(compose(call, request, err));
+    KD_TRY(show_answer(call, request, isatty(STDERR_FILENO), &last, err));
+    if (was_cut_short(last) && !call->json)
+        print_note("The answer was cut at its limit of tokens; see --max-tokens.");
+    if (find_option(call, "stats"))
+        print_usage(last);
+    return kimi_reply_code(last) < 0 ? -EINTR : 0;
+}
+
+static const option_spec options[] = {
+    {"image", 'i', OPTION_TEXT, "FILE", NULL, "show the model an image (- for standard input); may be repeated"},
+    {"image-tokens", 0, OPTION_COUNT, "N", "max_image_tokens", "shrink each image to at most N tokens"},
+    {"session", 's', OPTION_TEXT, "NAME", "session", "ask within this session, which is made if need be"},
+    {"raw", 0, OPTION_ON, NULL, NULL, "continue the text as it is, with no chat format"},
+    {"stats", 0, OPTION_ON, NULL, NULL, "end with the tokens reused and computed, and the speed"},
+    {0},
+};
+
+const command ask_command = {
+    .name = "ask",
+    .operands = "[PROMPT...]",
+    .summary = "Answer one prompt",
+    .details = "Text on standard input is the prompt, or goes before it. Only the response goes to standard\n"
+               "output; the thinking is shown on standard error when that is a terminal.\n\n"
+               "Examples:\n"
+               "  kimi ask 'Why is the sky blue?'\n"
+               "  kimi ask 'List the decisions.' <minutes.txt\n"
+               "  kimi ask --image chart.png 'What stands out?'\n",
+    .most_operands = ANY_NUMBER,
+    .options = options,
+    .more_options = answer_options,
+    .run = run_ask,
+};

@@ -1,0 +1,176 @@
+/* editor.c - libedit, taught to take a paste of many lines as one message.
+ * Most terminals mark a paste when asked to, and its newlines then only break the line. In the others, a newline with
+ * more input right behind it was not typed by hand. */
+#include "clients/kimi/editor.h"
+
+#include <histedit.h>
+#include <poll.h>
+#include <stdio.h>
+#include <string.h>
+#include <wchar.h>
+
+#include "clients/kimi/input.h"
+#include "clients/kimi/output.h"
+
+#define MARK_PASTES "\x1b[?2004h"
+#define UNMARK_PASTES "\x1b[?2004l"
+#define PASTE_START "\x1b[200~"
+#define PASTE_END L"\x1b[201~"
+
+/* Keys that no terminal sends. Pushing one is the only way to have libedit run a function. */
+#define DRAFT_KEY "\x1b[298~"
+#define ACCEPT_KEY "\x1b[299~"
+
+#define PASTE_GAP_MILLISECONDS 10
+#define HISTORY_ENTRIES 1000
+
+struct editor {
+    EditLine *line; /* NULL without a terminal */
+    History *history;
+    const char *prompt, *draft;
+};
+
+static editor *editor_of(EditLine *line) {
+    editor *e;
+    el_get(line, EL_CLIENTDATA, &e);
+    return e;
+}
+
+static const char *current_prompt(EditLine *line) {
+    return editor_of(line)->prompt;
+}
+
+static unsigned char insert_draft(EditLine *line, int key) {
+    (void)key;
+    el_insertstr(line, editor_of(line)->draft);
+    return CC_REFRESH;
+}
+
+static unsigned char insert_newline(EditLine *line, int key) {
+    (void)key;
+    el_insertstr(line, "\n");
+    return CC_REFRESH;
+}
+
+static unsigned char insert_paste(EditLine *line, int key) {
+    (void)key;
+    size_t matched = 0;
+    for (wchar_t c, previous = 0; PASTE_END[matched] && el_wgetc(line, &c) == 1; previous = c) {
+        if (c == PASTE_END[matched]) {
+            matched++;
+            continue;
+        }
+        for (size_t i = 0; i < matched; i++)
+            el_winsertstr(line, (wchar_t[]){PASTE_END[i], 0});
+        matched = c == PASTE_END[0];
+        if (!matched && !(previous == '\r' && c == '\n')) /* terminals send a line's end as CR */
+            el_winsertstr(line, (wchar_t[]){c == '\r' ? '\n' : c, 0});
+    }
+    return CC_REFRESH;
+}
+
+static unsigned char end_message(EditLine *line, int key) {
+    const LineInfoW *text = el_wline(line);
+    bool is_command = text->lastchar > text->buffer && text->buffer[0] == '/';
+    struct pollfd input = {STDIN_FILENO, POLLIN, 0};
+    if (!is_command && poll(&input, 1, PASTE_GAP_MILLISECONDS) > 0 && input.revents == POLLIN)
+        return insert_newline(line, key);
+    el_push(line, ACCEPT_KEY);
+    return CC_NORM;
+}
+
+static void bind_key(EditLine *line, const char *keys, const char *name, unsigned char (*function)(EditLine *, int)) {
+    if (function)
+        el_set(line, EL_ADDFN, name, name, function);
+    el_set(line, EL_BIND, keys, name, NULL);
+}
+
+static void set_up(editor *e) {
+    HistEvent event;
+    history(e->history, &event, H_SETSIZE, HISTORY_ENTRIES);
+    history(e->history, &event, H_SETUNIQUE, 1);
+    el_set(e->line, EL_CLIENTDATA, e);
+    el_set(e->line, EL_PROMPT, current_prompt);
+    el_set(e->line, EL_EDITOR, "emacs");
+    el_set(e->line, EL_SIGNAL, 1);
+    el_set(e->line, EL_HIST, history, e->history);
+    bind_key(e->line, "\r", "kimi-enter", end_message);
+    bind_key(e->line, "\n", "kimi-enter", NULL);
+    bind_key(e->line, "\x1b\r", "kimi-newline", insert_newline);
+    bind_key(e->line, "\x1b\n", "kimi-newline", NULL);
+    bind_key(e->line, PASTE_START, "kimi-paste", insert_paste);
+    bind_key(e->line, DRAFT_KEY, "kimi-draft", insert_draft);
+    bind_key(e->line, ACCEPT_KEY, "ed-newline", NULL);
+    bind_key(e->line, "\t", "ed-insert", NULL);
+    bind_key(e->line, "^W", "ed-delete-prev-word", NULL);
+    bind_key(e->line, "^R", "em-inc-search-prev", NULL);
+    bind_key(e->line, "\x1b[3~", "ed-delete-next-char", NULL);
+    bind_key(e->line, "\x1b[1;5C", "em-next-word", NULL);
+    bind_key(e->line, "\x1b[1;5D", "ed-prev-word", NULL);
+}
+
+int editor_new(editor **out, kd_error *err) {
+    KD_AUTO(editor) *e = calloc(1, sizeof *e);
+    if (!e)
+        return kd_no_memory(err);
+    if (isatty(STDIN_FILENO) && isatty(STDERR_FILENO)) {
+        e->line = el_init("kimi", stdin, stderr, stderr);
+        e->history = history_init();
+        if (!e->line || !e->history)
+            return kd_no_memory(err);
+        set_up(e);
+    }
+    *out = KD_MOVE(e);
+    return 0;
+}
+
+void editor_free(editor *e) {
+    if (e && e->line)
+        el_end(e->line);
+    if (e && e->history)
+        history_end(e->history);
+    free(e);
+}
+
+static int read_plainly(kd_buffer *out) {
+    KD_AUTO_FREE char *line = NULL;
+    if (getline(&line, &(size_t){0}, stdin) < 0)
+        return feof(stdin) ? 0 : kd_negative_errno();
+    kd_buffer_append_text(out, past_byte_order_mark(line));
+    tidy_message(out);
+    return 1;
+}
+
+static void ask_terminal(const char *request) {
+    if (is_screen(stderr))
+        fputs(request, stderr);
+    fflush(stderr);
+}
+
+static int read_with_editing(editor *e, kd_buffer *out) {
+    if (e->draft)
+        el_push(e->line, DRAFT_KEY);
+    ask_terminal(MARK_PASTES);
+    int count;
+    const char *text = el_gets(e->line, &count);
+    int r = text ? 1 : count < 0 ? kd_negative_errno() : 0;
+    ask_terminal(UNMARK_PASTES);
+    if (!text) {
+        fputc('\n', stderr);
+        return r;
+    }
+    kd_buffer_append_text(out, text);
+    tidy_message(out);
+    if (out->size > 0)
+        history(e->history, &(HistEvent){0}, H_ENTER, out->data);
+    return 1;
+}
+
+int editor_read(editor *e, const char *prompt, const char *draft, kd_buffer *out, kd_error *err) {
+    e->prompt = prompt;
+    e->draft = draft;
+    int r = e->line ? read_with_editing(e, out) : read_plainly(out);
+    if (r < 0 && r != -EINTR)
+        return kd_fail(err, -EIO, "standard input: %s", strerror(-r));
+    return out->failed ? kd_no_memory(err) : r;
+}

@@ -1,0 +1,22 @@
+/* input.h - prompts and files, from wherever the user has them. */
+#pragma once
+
+#include "base/buffer.h"
+#include "base/numbers.h"
+#include "clients/kimi/command.h"
+
+#define MOST_TEXT_BYTES (32 * KD_MIB)
+#define MOST_IMAGE_BYTES (256 * KD_MIB)
+
+/* Appends a file, or standard input for "-". */
+int read_input(const char *path, size_t limit, kd_buffer *out, kd_error *err);
+/* The same for UTF-8 text, less its byte order mark. */
+int read_text_input(const char *path, size_t limit, kd_buffer *out, kd_error *err);
+const char *past_byte_order_mark(const char *text);
+/* "standard input" for "-". */
+const char *input_name(const char *path);
+
+/* Appends the operands, with spaces between. */
+void join_operands(const invocation *call, kd_buffer *out);
+/* Makes a message the same wherever it was saved: LF for CRLF, and no blank lines at either end. */
+void tidy_message(kd_buffer *text);
