@@ -1,0 +1,1 @@
+kimid_room(kimid_json USES kimid_base)
