@@ -36,7 +36,7 @@ int sampler_new(const sampler_settings *settings, size_t vocabulary, sampler **o
 void sampler_free(sampler *s);
 KD_DEFINE_AUTO(sampler, sampler_free)
 
-/* The logits are finite or -INFINITY. They are written to, but left as they were. */
+/* Logits may be -INFINITY, but not all that can be drawn. They are written to, but left as they were. */
 uint32_t sampler_draw(sampler *s, float *logits, size_t position);
 /* Counts a token of the reply, drawn or forced, toward the penalties. */
 void sampler_accept(sampler *s, uint32_t token);

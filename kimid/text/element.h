@@ -1,0 +1,28 @@
+/* element.h - K3's markup. An element is <|open|> HEADER <|sep|>, what it holds, and <|close|> TAG <|sep|>.
+ * A header is ordinary text: the tag, and then attributes, each as key="value". */
+#pragma once
+
+#include "base/slice.h"
+
+/* In the order that a message has them. */
+typedef enum tag {
+    TAG_MESSAGE,
+    TAG_THINK,
+    TAG_RESPONSE,
+    TAG_TOOLS,
+    TAG_CALL,
+    TAG_ARGUMENT,
+    TAG_JSON,
+    TAG_UNKNOWN,
+} tag;
+
+extern const char *const TAG_NAMES[TAG_UNKNOWN];
+
+enum { MAX_HEADER_SIZE = 4096 }; /* in a reply, a header ends here at the latest */
+
+typedef enum header_kind { HEADER_NONE, HEADER_OPEN, HEADER_CLOSE } header_kind;
+
+tag header_tag(kd_slice header);
+/* Whether the header has the attribute; its value, unescaped, replaces what `value` held. */
+bool header_attribute(kd_slice header, const char *key, kd_buffer *value);
+void header_escape(kd_buffer *out, kd_slice value);

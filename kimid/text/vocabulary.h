@@ -1,0 +1,58 @@
+/* vocabulary.h - the inside of a tokenizer, for the files of this folder. */
+#pragma once
+
+#include "kimid/text/tokenizer.h"
+
+/* The special tokens that the chat formats use. The two families give the same ids other meanings. */
+typedef enum control {
+    CONTROL_OPEN,
+    CONTROL_CLOSE,
+    CONTROL_SEP,
+    CONTROL_END_OF_MSG,
+    CONTROL_MEDIA_BEGIN,
+    CONTROL_MEDIA_CONTENT,
+    CONTROL_MEDIA_PAD,
+    CONTROL_MEDIA_END,
+    CONTROL_IM_USER,
+    CONTROL_IM_ASSISTANT,
+    CONTROL_IM_SYSTEM,
+    CONTROL_IM_MIDDLE,
+    CONTROL_IM_END,
+    CONTROL_SECTION_BEGIN,
+    CONTROL_SECTION_END,
+    CONTROL_CALL_BEGIN,
+    CONTROL_ARGUMENT_BEGIN,
+    CONTROL_CALL_END,
+    CONTROL_COUNT,
+} control;
+
+extern const char *const CONTROL_SPELLINGS[CONTROL_COUNT];
+
+enum { SPECIAL_TOKENS = 256 };
+
+typedef struct token_span {
+    uint32_t offset, size; /* in `bytes` */
+} token_span;
+
+/* The index is open-addressed, since merging is mostly lookups that miss and `check` settles those in place. */
+typedef struct index_slot {
+    uint32_t check; /* the hash's high half, never 0 in a used slot */
+    uint32_t id;
+} index_slot;
+
+struct tokenizer {
+    size_t ranks; /* the ordinary ids; an id is also its priority in merging */
+    kd_buffer bytes;
+    token_span *spans; /* [ranks + SPECIAL_TOKENS] */
+    index_slot *index; /* [index_mask + 1] */
+    size_t index_mask;
+    uint32_t controls[CONTROL_COUNT]; /* TOKEN_NONE for one that is absent */
+    uint32_t end_of_turn, end_of_text;
+    chat_format format;
+    kd_digest digest;
+};
+
+/* The ordinary id with exactly these bytes, or TOKEN_NONE. */
+uint32_t vocabulary_find(const tokenizer *t, kd_slice bytes);
+/* CONTROL_COUNT for any other id. */
+control vocabulary_control(const tokenizer *t, uint32_t id);
