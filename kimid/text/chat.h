@@ -4,7 +4,7 @@
  *                                               ^ history_end    ^ reply_start
  *
  * A conversation can be rendered in pieces: the head and each piece's turns, joined, equal one whole rendering. The
- * exception is a run of tool results that is split between pieces, since each piece can order only its own.
+ * exception is a run of tool results split between pieces: a later one cannot reorder or rename an earlier one.
  * Positions index `tokens`, where an image is one placeholder. */
 #pragma once
 

@@ -1,0 +1,1 @@
+kimid_tests(json USES kimid_json)

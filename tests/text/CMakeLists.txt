@@ -1,0 +1,1 @@
+kimid_tests(text USES kimid_text)
