@@ -1,0 +1,248 @@
+#include "kimid/session/cache.h"
+
+#include <assert.h>
+#include <math.h>
+#include <time.h>
+#include <utlist.h>
+
+#include "base/numbers.h"
+
+void cache_init(cache *c, model *m, size_t limit) {
+    *c = (cache){.model = m, .limit = limit};
+    state_layout_make(&m->config, m->quant, &c->layout);
+}
+
+size_t cache_item_bytes(const cache *c, item_kind kind) {
+    assert(kind < ITEM_IMAGE);
+    if (kind == ITEM_SNAPSHOT)
+        return kd_max(c->layout.state_bytes, 1); /* a model may lack either kind of layer */
+    return kd_max(kind == ITEM_PAGE ? c->layout.page_bytes : c->layout.journal_bytes, 1);
+}
+
+bool cache_reserve(cache *c, size_t bytes, size_t headroom) {
+    if (kd_add_capped(bytes, headroom) > c->limit - c->reserved)
+        return false;
+    c->reserved += bytes;
+    return true;
+}
+
+void cache_unreserve(cache *c, size_t bytes) {
+    assert(bytes <= c->reserved);
+    c->reserved -= bytes;
+}
+
+static void free_buffer(cache *c, void *buffer, size_t bytes) {
+    c->model->backend->ops->free(c->model->backend, buffer, bytes);
+    c->used -= bytes;
+}
+
+static bool free_a_spare(cache *c) {
+    for (item_kind kind = 0; kind < ITEM_IMAGE; kind++) {
+        if (c->spare_count[kind] > 0) {
+            free_buffer(c, c->spares[kind][--c->spare_count[kind]], cache_item_bytes(c, kind));
+            return true;
+        }
+    }
+    return false;
+}
+
+static void drop_buffer(cache *c, item *it) {
+    item_kind kind = it->name.kind;
+    if (!it->buffer)
+        return;
+    if (kind < ITEM_IMAGE && c->spare_count[kind] < CACHE_SPARES)
+        c->spares[kind][c->spare_count[kind]++] = it->buffer;
+    else
+        free_buffer(c, it->buffer, it->bytes);
+    it->buffer = NULL;
+    c->used_by[kind] -= it->bytes;
+    cache_set_dirty(c, it, false);
+}
+
+/* An item is on a list exactly while it is in the tree and has no pins. */
+static void enlist(cache *c, item *it) {
+    if (it->buffer) {
+        DL_APPEND(c->unpinned[it->tier], it);
+    } else {
+        DL_APPEND(c->on_disk, it);
+        c->on_disk_count++;
+    }
+}
+
+static void delist(cache *c, item *it) {
+    if (it->buffer) {
+        DL_DELETE(c->unpinned[it->tier], it);
+    } else {
+        DL_DELETE(c->on_disk, it);
+        c->on_disk_count--;
+    }
+}
+
+void cache_set_dirty(cache *c, item *it, bool dirty) {
+    if (it->dirty_prev)
+        DL_DELETE2(c->dirty, it, dirty_prev, dirty_next);
+    it->dirty_prev = NULL;
+    if (dirty && c->disk && it->shelf && it->buffer && !it->writer && !it->loading)
+        DL_APPEND2(c->dirty, it, dirty_prev, dirty_next);
+}
+
+void cache_forget(cache *c, item *it) {
+    if (it->shelf) {
+        if (it->pins == 0)
+            delist(c, it);
+        tree_remove(&c->tree, it);
+        cache_set_dirty(c, it, false);
+    }
+    if (it->pins == 0 && !it->saving) {
+        drop_buffer(c, it);
+        free(it);
+    }
+}
+
+static bool evict_one(cache *c) {
+    item *victim = NULL;
+    double greatest = 0;
+    for (int tier = 0; tier < ITEM_TIERS; tier++) {
+        item *oldest = c->unpinned[tier];
+        while (oldest && oldest->saving)
+            oldest = oldest->next;
+        double age = oldest ? ldexp((double)(c->clock - oldest->last_use), -tier) : 0;
+        if (age > greatest) {
+            victim = oldest;
+            greatest = age;
+        }
+    }
+    if (!victim)
+        return false;
+    if (victim->saved) {
+        delist(c, victim);
+        drop_buffer(c, victim);
+        enlist(c, victim);
+        victim = c->on_disk_count > FOLDER_MAX_FILES ? c->on_disk : NULL;
+    }
+    if (victim)
+        cache_forget(c, victim);
+    return true;
+}
+
+static void *take_buffer(cache *c, item_kind kind, size_t bytes) {
+    do {
+        if (kind < ITEM_IMAGE && c->spare_count[kind] > 0)
+            return c->spares[kind][--c->spare_count[kind]];
+        void *buffer = c->used + bytes <= c->limit ? c->model->backend->ops->alloc(c->model->backend, bytes) : NULL;
+        if (buffer) {
+            c->used += bytes;
+            return buffer;
+        }
+    } while (free_a_spare(c) || evict_one(c));
+    return NULL;
+}
+
+void cache_set_aside(cache *c, size_t bytes) {
+    c->clock += bytes;
+    c->used = c->used - c->set_aside + bytes;
+    c->set_aside = bytes;
+    while (c->used > c->limit && (free_a_spare(c) || evict_one(c)))
+        continue;
+}
+
+bool cache_allocate(cache *c, item *it) {
+    c->clock += it->bytes;
+    it->buffer = take_buffer(c, it->name.kind, it->bytes);
+    if (it->buffer)
+        c->used_by[it->name.kind] += it->bytes;
+    return it->buffer != NULL;
+}
+
+item *cache_create(cache *c, item_kind kind, size_t bytes) {
+    KD_AUTO_FREE item *it = malloc(sizeof *it);
+    if (!it)
+        return NULL;
+    *it = (item){.name.kind = kind, .bytes = bytes, .pins = 1};
+    return cache_allocate(c, it) ? KD_MOVE(it) : NULL;
+}
+
+void cache_pin(cache *c, item *it) {
+    if (it->pins++ == 0)
+        delist(c, it);
+}
+
+/* Each use gets a time of its own, so that files keep their order. */
+static int64_t time_of_use(cache *c) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    int64_t time = now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
+    return c->last_time = time > c->last_time ? time : c->last_time + 1;
+}
+
+void cache_unpin(cache *c, item *it) {
+    it->last_use = c->clock;
+    it->last_time = time_of_use(c);
+    if (--it->pins > 0)
+        return;
+    if (it->shelf)
+        enlist(c, it);
+    else
+        cache_forget(c, it);
+}
+
+/* A page or journal holds all that a shorter one of the same symbols does. Other kinds stand only for themselves. */
+static item *find_equivalent(const cache *c, const item_name *name) {
+    size_t shared;
+    item *it = tree_longest_overlap(&c->tree, name, &shared);
+    if (shared < name->length)
+        return NULL;
+    return name->kind <= ITEM_JOURNAL || it->name.length == name->length ? it : NULL;
+}
+
+static void replace_prefixes(cache *c, item *it) {
+    for (item *old; (old = tree_longest_prefix(&c->tree, &it->name));) {
+        if (it->name.kind > ITEM_JOURNAL && old->name.length < it->name.length)
+            break;
+        cache_forget(c, old);
+    }
+    tree_insert(&c->tree, it); /* without memory it stays private */
+}
+
+void cache_publish(cache *c, item *it, const item_name *name) {
+    if (it->shelf)
+        tree_remove(&c->tree, it);
+    it->name = *name;
+    item *twin = find_equivalent(c, name);
+    if (!twin || !twin->buffer || twin->loading) {
+        replace_prefixes(c, it);
+        return;
+    }
+    cache_pin(c, twin);
+    if (twin->tier < it->tier)
+        twin->tier = it->tier;
+    cache_set_dirty(c, twin, true);
+    cache_unpin(c, twin);
+}
+
+void cache_add_file(cache *c, const file_content *file) {
+    item_kind kind = file->name.kind;
+    if ((kind < ITEM_IMAGE && file->bytes != cache_item_bytes(c, kind)) || find_equivalent(c, &file->name))
+        return;
+    item *it = malloc(sizeof *it);
+    if (!it)
+        return;
+    *it = (item){.name = file->name, .bytes = file->bytes, .saved = true};
+    replace_prefixes(c, it);
+    if (it->shelf)
+        enlist(c, it);
+    else
+        free(it);
+}
+
+void cache_release(cache *c) {
+    assert(c->reserved == 0);
+    for (int tier = 0; tier < ITEM_TIERS; tier++)
+        while (c->unpinned[tier])
+            cache_forget(c, c->unpinned[tier]);
+    while (c->on_disk)
+        cache_forget(c, c->on_disk);
+    while (free_a_spare(c))
+        continue;
+    assert(c->used == 0);
+}

@@ -1,0 +1,69 @@
+/* cache.h - all state in memory, under one cap in bytes. It belongs to the engine's thread.
+ *
+ * An item is pinned while a sequence needs it. Whoever pins has reserved the bytes first, and reservations never pass
+ * the limit, so evicting unpinned items always makes room.
+ *
+ * The clock counts allocated bytes. The item to evict is the one whose age, halved for each tier, is greatest. */
+#pragma once
+
+#include "kimid/session/disk.h"
+#include "kimid/session/tree.h"
+
+enum { CACHE_SPARES = 8 };
+
+typedef struct cache {
+    model *model;
+    state_layout layout;
+    size_t limit, used, reserved;
+    size_t set_aside;           /* of `used` */
+    size_t used_by[ITEM_KINDS]; /* without the spares */
+    tree tree;
+
+    /* Each list has its least recently used item first. */
+    item *unpinned[ITEM_TIERS], *on_disk, *dirty;
+    size_t on_disk_count;
+    uint64_t clock;
+    int64_t last_time;
+
+    /* Freed buffers, kept because the kernel would have to fault new ones in. */
+    void *spares[ITEM_IMAGE][CACHE_SPARES];
+    size_t spare_count[ITEM_IMAGE];
+
+    disk *disk; /* NULL when nothing is saved */
+    folder_ledger ledger;
+    size_t disk_jobs, saving_bytes;
+    size_t files_loaded, files_dropped;
+} cache;
+
+void cache_init(cache *c, model *m, size_t limit);
+/* Nothing may be pinned, and the disk must be closed. */
+void cache_release(cache *c);
+
+/* For every kind but images. */
+size_t cache_item_bytes(const cache *c, item_kind kind);
+
+/* False unless `headroom` bytes would stay free. */
+bool cache_reserve(cache *c, size_t bytes, size_t headroom);
+void cache_unreserve(cache *c, size_t bytes);
+
+/* Keeps this many reserved bytes empty, for memory that is allocated elsewhere. It replaces the last such call. */
+void cache_set_aside(cache *c, size_t bytes);
+
+/* A private, pinned item with an uncleared buffer. NULL when the system has no memory. */
+item *cache_create(cache *c, item_kind kind, size_t bytes);
+/* Gives a pinned item a buffer. */
+bool cache_allocate(cache *c, item *it);
+
+void cache_pin(cache *c, item *it);
+/* This counts as a use. A private item is freed with its last pin. */
+void cache_unpin(cache *c, item *it);
+
+/* Names a pinned item and lets others find it. It stays private if one in memory already holds the same. */
+void cache_publish(cache *c, item *it, const item_name *name);
+/* Takes an item out of the tree, and frees it once nobody uses it. */
+void cache_forget(cache *c, item *it);
+/* Enters a file that an earlier run left. */
+void cache_add_file(cache *c, const file_content *file);
+
+/* Marks an item as worth saving, or takes the mark off. */
+void cache_set_dirty(cache *c, item *it, bool dirty);

@@ -1,0 +1,119 @@
+#include "kimid/session/persist.h"
+
+#include <utlist.h>
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/numbers.h"
+
+/* Few saves are under way at once, since loads queue behind them and their memory cannot be evicted. */
+#define SAVING_BYTES (32 * KD_MIB)
+#define SAVING_FILES 64
+/* Well within the time that a service manager gives a daemon to stop. */
+#define CLOSING_SECONDS 20
+
+void persist_open(cache *c, const disk_settings *settings) {
+    if (!settings->cache_dir || settings->size_cap == 0)
+        return;
+    KD_AUTO_BUFFER found = {0};
+    kd_error err;
+    if (disk_open(c->model, settings, &found, &c->ledger, &c->disk, &err) < 0) {
+        kd_log(KD_WARNING, "cached state will not be saved: %s", err.message);
+        return;
+    }
+    for (size_t i = 0; i < found.size / sizeof(file_content); i++)
+        cache_add_file(c, (const file_content *)found.data + i);
+}
+
+static bool submit(cache *c, item *it, bool save) {
+    disk_job *job = malloc(sizeof *job);
+    if (!job)
+        return false;
+    *job = (disk_job){.save = save, .item = it, .content = {it->name, it->buffer, it->bytes, it->last_time}};
+    disk_submit(c->disk, job);
+    c->disk_jobs++;
+    return true;
+}
+
+static void lose(cache *c, item *it) {
+    it->lost = true;
+    c->files_dropped++;
+    cache_forget(c, it);
+}
+
+void persist_load(cache *c, item *it) {
+    it->loading = cache_allocate(c, it) && submit(c, it, false);
+    if (!it->loading)
+        lose(c, it);
+}
+
+void persist_save_some(cache *c) {
+    while (c->dirty && c->disk_jobs < SAVING_FILES && c->saving_bytes < SAVING_BYTES) {
+        item *it = c->dirty->dirty_prev;
+        if (it->saving || !cache_reserve(c, it->bytes, 0))
+            return;
+        cache_set_dirty(c, it, false);
+        it->saving = submit(c, it, true);
+        if (it->saving)
+            c->saving_bytes += it->bytes;
+        else
+            cache_unreserve(c, it->bytes);
+    }
+}
+
+static void finish_job(cache *c, const disk_job *job) {
+    item *it = job->item;
+    c->disk_jobs--;
+    c->ledger = job->ledger;
+    if (job->save) {
+        it->saving = false;
+        it->saved = job->result == 0;
+        c->saving_bytes -= it->bytes;
+        cache_unreserve(c, it->bytes);
+        if (!it->shelf)
+            cache_forget(c, it);
+    } else {
+        it->loading = false;
+        if (job->result == 0)
+            c->files_loaded++;
+        else
+            lose(c, it);
+    }
+}
+
+void persist_collect(cache *c, bool wait) {
+    while (c->disk_jobs > 0) {
+        disk_job *done = disk_collect(c->disk, wait), *job, *next;
+        if (!done)
+            return;
+        DL_FOREACH_SAFE (done, job, next) {
+            finish_job(c, job);
+            free(job);
+        }
+    }
+}
+
+static void save_until(cache *c, double deadline) {
+    while (c->dirty && kd_now() < deadline) {
+        persist_save_some(c);
+        persist_collect(c, true);
+    }
+}
+
+void persist_close(cache *c) {
+    if (!c->disk)
+        return;
+    double deadline = kd_now() + CLOSING_SECONDS;
+    persist_collect(c, true);
+    save_until(c, deadline);
+
+    /* Then what background tasks left, and what an earlier day's cap kept out. */
+    for (int tier = 1; tier < ITEM_TIERS; tier++) {
+        item *it;
+        DL_FOREACH (c->unpinned[tier], it) {
+            cache_set_dirty(c, it, !it->saved);
+        }
+    }
+    save_until(c, deadline);
+    disk_close(KD_MOVE(c->disk));
+}

@@ -1,0 +1,16 @@
+/* persist.h - moves the cache's items to the disk and back. Only persist_close waits for it. */
+#pragma once
+
+#include "kimid/session/cache.h"
+
+/* Enters the files of earlier runs. If the folder cannot be used, it logs why, and nothing will be saved. */
+void persist_open(cache *c, const disk_settings *settings);
+/* Saves what it can within some seconds, the most recently used first. Nothing may be pinned. */
+void persist_close(cache *c);
+
+/* Starts to load a pinned item that is only on disk. It must stay pinned while `loading`; then it may be `lost`. */
+void persist_load(cache *c, item *it);
+/* Starts to save a few more of the items that were used since they were last saved. */
+void persist_save_some(cache *c);
+/* Takes in finished loads and saves. With `wait`, until none is under way. */
+void persist_collect(cache *c, bool wait);

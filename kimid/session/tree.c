@@ -1,0 +1,128 @@
+#include "kimid/session/tree.h"
+
+#include <assert.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define HASH_NONFATAL_OOM 1
+#include <uthash.h>
+
+#include "base/numbers.h"
+
+/* A name's chain and kind. */
+enum { KEY_BYTES = offsetof(item_name, length) };
+
+typedef struct shelf {
+    char key[KEY_BYTES];
+    item **items; /* in dictionary order */
+    size_t count, capacity;
+    UT_hash_handle hh;
+} shelf;
+
+static size_t shared_symbols(const item *it, const uint64_t *symbols, size_t length) {
+    size_t most = kd_min(it->name.length, length), shared = 0;
+    while (shared < most && it->name.symbols[shared] == symbols[shared])
+        shared++;
+    return shared;
+}
+
+/* The index of the first item that sorts after these symbols. */
+static size_t index_after(const shelf *s, const uint64_t *symbols, size_t length) {
+    size_t low = 0, high = s->count;
+    while (low < high) {
+        size_t middle = low + (high - low) / 2;
+        const item *it = s->items[middle];
+        size_t shared = shared_symbols(it, symbols, length);
+        if (shared == it->name.length || (shared < length && it->name.symbols[shared] < symbols[shared]))
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+static shelf *find_shelf(const tree *t, const item_name *name) {
+    shelf *s;
+    HASH_FIND(hh, t->shelves, name, KEY_BYTES, s);
+    return s;
+}
+
+static shelf *add_shelf(tree *t, const item_name *name) {
+    shelf *s = calloc(1, sizeof *s);
+    if (!s)
+        return NULL;
+    memcpy(s->key, name, KEY_BYTES);
+    HASH_ADD(hh, t->shelves, key, KEY_BYTES, s);
+    if (s->hh.tbl)
+        return s;
+    free(s);
+    return NULL;
+}
+
+static void drop_if_empty(tree *t, shelf *s) {
+    if (s->count > 0)
+        return;
+    HASH_DEL(t->shelves, s);
+    free(s->items);
+    free(s);
+}
+
+bool tree_insert(tree *t, item *it) {
+    shelf *s = find_shelf(t, &it->name) ?: add_shelf(t, &it->name);
+    if (!s)
+        return false;
+    if (s->count == s->capacity) {
+        item **items = reallocarray(s->items, 2 * s->capacity + 1, sizeof *items);
+        if (!items) {
+            drop_if_empty(t, s);
+            return false;
+        }
+        s->items = items;
+        s->capacity = 2 * s->capacity + 1;
+    }
+    size_t index = index_after(s, it->name.symbols, it->name.length);
+    memmove(&s->items[index + 1], &s->items[index], (s->count++ - index) * sizeof *s->items);
+    s->items[index] = it;
+    it->shelf = s;
+    return true;
+}
+
+void tree_remove(tree *t, item *it) {
+    shelf *s = it->shelf;
+    size_t after = index_after(s, it->name.symbols, it->name.length);
+    assert(after > 0 && s->items[after - 1] == it);
+    memmove(&s->items[after - 1], &s->items[after], (s->count-- - after) * sizeof *s->items);
+    it->shelf = NULL;
+    drop_if_empty(t, s);
+}
+
+item *tree_longest_overlap(const tree *t, const item_name *name, size_t *shared) {
+    const shelf *s = find_shelf(t, name);
+    item *best = NULL;
+    *shared = 0;
+    if (!s)
+        return NULL;
+    size_t after = index_after(s, name->symbols, name->length);
+    for (size_t i = after > 0 ? after - 1 : 0; i <= after && i < s->count; i++) {
+        size_t overlap = shared_symbols(s->items[i], name->symbols, name->length);
+        if (overlap > *shared) {
+            best = s->items[i];
+            *shared = overlap;
+        }
+    }
+    return best;
+}
+
+item *tree_longest_prefix(const tree *t, const item_name *name) {
+    const shelf *s = find_shelf(t, name);
+    for (size_t length = s ? name->length : 0; length > 0;) {
+        size_t after = index_after(s, name->symbols, length);
+        if (after == 0)
+            break;
+        item *before = s->items[after - 1];
+        length = shared_symbols(before, name->symbols, length); /* a longer prefix would sort between the two */
+        if (length == before->name.length)
+            return before;
+    }
+    return NULL;
+}
