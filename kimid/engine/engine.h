@@ -70,7 +70,6 @@ typedef struct engine_settings {
     const char *cache_dir; /* filled in by the daemon, not by the table */
     size_t max_queue;      /* unfinished tasks of one uid; its background tasks are counted apart */
     size_t max_running;
-    size_t state_memory; /* 0 means all of the plan's */
     size_t disk_size, disk_daily_writes;
     double save_delay; /* seconds */
 } engine_settings;
@@ -79,9 +78,6 @@ extern const kd_setting ENGINE_SETTINGS[];
 int engine_start(model *m, const engine_settings *settings, engine **out, kd_error *err);
 /* Ends every task with -ECANCELED, saves what is worth keeping, and frees the engine. */
 void engine_stop(engine *e);
-
-/* The most positions in one sequence: the plan's, or fewer under `state_memory`. */
-size_t engine_context(const engine *e);
 
 /* These may be called from any thread and do not block. An id whose task has finished is ignored. */
 typedef uint64_t engine_task_id;
@@ -96,6 +92,7 @@ typedef struct engine_status {
     size_t state_limit, state_used, state_reserved;                /* bytes; `reserved` is promised to running tasks */
     size_t page_bytes, journal_bytes, snapshot_bytes, image_bytes; /* the parts of `state_used` */
     size_t disk_used, disk_written_today;
+    bool saving;                                  /* recently used state has yet to reach the disk */
     size_t computed, reused, replayed, generated; /* sums over finished tasks */
     size_t finished, failed, cancelled, refused, preempted;
     size_t images_encoded, files_loaded, files_dropped;

@@ -1,0 +1,1 @@
+kimid_room(kimid_engine USES kimid_session)
