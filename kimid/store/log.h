@@ -1,0 +1,84 @@
+/* log.h - a context in memory: a session's log, or the input of a request that has no session.
+ *
+ *     tokens   | preamble | turn | turn [image] | notice | open turn |        or        | raw | raw [image] |
+ *
+ * Entries tile the positions. A log changes only at its end, and remembers how much of it the store already has. */
+#pragma once
+
+#include <stdint.h>
+
+#include "base/buffer.h"
+#include "base/digest.h"
+#include "base/error.h"
+#include "base/numbers.h"
+#include "base/slice.h"
+
+/* Of all a log's messages, without their images. */
+#define LOG_MAX_MESSAGE_BYTES (256 * KD_MIB)
+
+/* The values are stored. */
+typedef enum entry_kind {
+    ENTRY_RAW,      /* tokens or text */
+    ENTRY_PREAMBLE, /* first in every chat, even when it has no tokens; its `message` holds the chat's options */
+    ENTRY_TURN,     /* one message */
+    ENTRY_NOTICE,   /* holds for the next turn only */
+} entry_kind;
+
+typedef struct log_entry {
+    entry_kind kind;
+    size_t start, end;
+    bool open;          /* a turn that lacks its closing tokens */
+    uint64_t call_seed; /* from which a generated turn's tool calls take their ids */
+    kd_buffer message;  /* JSON, with null for each image's data */
+} log_entry;
+
+typedef struct log_image {
+    size_t position, count;
+    size_t width, height;               /* upright, in pixels */
+    size_t scaled_width, scaled_height; /* fixed when it entered the log */
+    bool raw;                           /* RGB pixels, not a file */
+    kd_digest key;
+    int64_t file;  /* its number in the store, or 0 */
+    kd_slice data; /* borrowed; empty while it is only in the store */
+} log_image;
+
+/* Zeroed, it is empty. */
+typedef struct session_log {
+    uint32_t *tokens; /* with images expanded */
+    log_entry *entries;
+    log_image *images;
+    size_t length, entry_count, image_count;
+    size_t token_capacity, entry_capacity, image_capacity;
+    size_t message_bytes;
+    size_t stored_entries, stored_images; /* so many at the start are as the store has them */
+} session_log;
+
+void log_release(session_log *log);
+#define KD_AUTO_LOG KD_CLEANUP(log_release) session_log
+
+/* Starts an empty entry, which the functions below add to. Pointers to entries and images do not survive additions. */
+int log_begin(session_log *log, entry_kind kind, kd_error *err);
+/* `ids` need not be aligned. */
+int log_add_tokens(session_log *log, const void *ids, size_t count, kd_error *err);
+/* Adds the image's `count` placeholders, and sets its position. */
+int log_add_image(session_log *log, log_image image, uint32_t placeholder, kd_error *err);
+/* For an image whose placeholders are already there. */
+int log_note_image(session_log *log, const log_image *image, kd_error *err);
+int log_set_message(session_log *log, kd_slice json, kd_error *err);
+/* The last entry, for changing. */
+log_entry *log_edit_last(session_log *log);
+
+/* Keeps `length` positions. A turn that is cut becomes open, and its message is the caller's to correct.
+ * A length past the end or inside an image gives -EINVAL. */
+int log_cut(session_log *log, size_t length, kd_error *err);
+/* Takes out the notices, and moves up the turn that follows them. The log has no raw entry. */
+void log_drop_notices(session_log *log);
+
+/* NULL for an empty log. */
+const log_entry *log_last(const session_log *log);
+size_t log_count(const session_log *log, entry_kind kind);
+bool log_is_open(const session_log *log);
+/* The length that keeps exactly `turns` turns; -EINVAL if there are fewer. */
+int log_length_of_turns(const session_log *log, size_t turns, size_t *length, kd_error *err);
+/* The index of the first image at or after `position`. */
+size_t log_first_image(const session_log *log, size_t position);

@@ -1,0 +1,52 @@
+#include "kimid/store/schema.h"
+
+#include "base/numbers.h"
+
+static const char SESSIONS[] =
+    /* Triggers keep this sum, so that the cap costs one look-up. Any table of users' data adds to it. */
+    "CREATE TABLE usage (uid INTEGER PRIMARY KEY, bytes INTEGER NOT NULL DEFAULT 0,"
+    "    sessions INTEGER NOT NULL DEFAULT 0);"
+
+    /* `bytes` leaves out the image files, which forks share. */
+    "CREATE TABLE sessions (number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE,"
+    "    uid INTEGER NOT NULL, scope TEXT NOT NULL, name TEXT, vocabulary BLOB NOT NULL,"
+    "    revision INTEGER NOT NULL DEFAULT 0, length INTEGER NOT NULL DEFAULT 0, turns INTEGER NOT NULL DEFAULT 0,"
+    "    open INTEGER NOT NULL DEFAULT 0, bytes INTEGER NOT NULL DEFAULT 0,"
+    "    created INTEGER NOT NULL, updated INTEGER NOT NULL, UNIQUE (uid, scope, name));"
+    "CREATE INDEX sessions_of_owner ON sessions (uid, scope);"
+    "CREATE TRIGGER session_added AFTER INSERT ON sessions BEGIN"
+    "    UPDATE usage SET bytes = bytes + new.bytes, sessions = sessions + 1 WHERE uid = new.uid; END;"
+    "CREATE TRIGGER session_resized AFTER UPDATE OF bytes ON sessions BEGIN"
+    "    UPDATE usage SET bytes = bytes + new.bytes - old.bytes WHERE uid = new.uid; END;"
+    "CREATE TRIGGER session_removed AFTER DELETE ON sessions BEGIN"
+    "    UPDATE usage SET bytes = bytes - old.bytes, sessions = sessions - 1 WHERE uid = old.uid; END;"
+
+    /* `kind` is an entry_kind, `tokens` little-endian uint32 with images expanded, `message` JSON. */
+    "CREATE TABLE entries (session INTEGER NOT NULL REFERENCES sessions ON DELETE CASCADE, number INTEGER NOT NULL,"
+    "    kind INTEGER NOT NULL, open INTEGER NOT NULL, call_seed INTEGER NOT NULL, tokens BLOB NOT NULL,"
+    "    message BLOB NOT NULL, PRIMARY KEY (session, number));"
+
+    "CREATE TABLE files (number INTEGER PRIMARY KEY AUTOINCREMENT, uid INTEGER NOT NULL, scope TEXT NOT NULL,"
+    "    key BLOB NOT NULL, data BLOB NOT NULL, UNIQUE (uid, scope, key));"
+    "CREATE TRIGGER file_added AFTER INSERT ON files BEGIN"
+    "    UPDATE usage SET bytes = bytes + length(new.data) WHERE uid = new.uid; END;"
+    "CREATE TRIGGER file_removed BEFORE DELETE ON files BEGIN"
+    "    UPDATE usage SET bytes = bytes - length(old.data) WHERE uid = old.uid; END;"
+
+    "CREATE TABLE images (session INTEGER NOT NULL REFERENCES sessions ON DELETE CASCADE, position INTEGER NOT NULL,"
+    "    count INTEGER NOT NULL, file INTEGER NOT NULL REFERENCES files, raw INTEGER NOT NULL,"
+    "    width INTEGER NOT NULL, height INTEGER NOT NULL, scaled_width INTEGER NOT NULL,"
+    "    scaled_height INTEGER NOT NULL, PRIMARY KEY (session, position)) WITHOUT ROWID;"
+    "CREATE INDEX images_of_file ON images (file);"
+    "CREATE TRIGGER image_removed AFTER DELETE ON images BEGIN"
+    "    DELETE FROM files WHERE number = old.file AND NOT EXISTS (SELECT 1 FROM images WHERE file = old.file); END;"
+
+    /* The replies to writes that had a key. Revision 0 marks the write that made the session. */
+    "CREATE TABLE receipts (session INTEGER NOT NULL REFERENCES sessions ON DELETE CASCADE, revision INTEGER NOT NULL,"
+    "    uid INTEGER NOT NULL, scope TEXT NOT NULL, key TEXT NOT NULL, op TEXT NOT NULL, context BLOB NOT NULL,"
+    "    reply BLOB NOT NULL, PRIMARY KEY (session, revision));"
+    "CREATE INDEX receipts_of_session ON receipts (session, key);"
+    "CREATE INDEX receipts_of_owner ON receipts (uid, scope, key) WHERE revision = 0;";
+
+const char *const SCHEMA_STEPS[] = {SESSIONS};
+const size_t SCHEMA_FORMAT = KD_LEN(SCHEMA_STEPS);

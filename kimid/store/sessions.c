@@ -1,0 +1,275 @@
+#include "kimid/store/sessions.h"
+
+#include <sodium.h>
+#include <stdio.h>
+#include <string.h>
+#include <time.h>
+
+#include "kimid/store/sql.h"
+
+#define ID_PREFIX "s-"
+#define ROW_BYTES 64      /* charged for each row, so that empty ones are not free */
+#define SESSION_BYTES 512 /* likewise */
+
+#define OWNER(owner) SQL_INT((owner).uid), SQL_TEXT((owner).scope)
+#define DIGEST(digest) SQL_BLOB((digest)->bytes, sizeof(kd_digest))
+#define SELECT_INFO                                                                                                    \
+    "SELECT number, id, name, vocabulary, revision, length, turns, bytes, open, created, updated FROM sessions "
+
+static void copy_text(char *out, size_t capacity, kd_slice text) {
+    snprintf(out, capacity, "%.*s", (int)text.size, text.data);
+}
+
+static kd_digest digest_of_column(sql_rows *rows, int column) {
+    kd_digest digest = {0};
+    kd_slice bytes = sql_bytes(rows, column);
+    memcpy(digest.bytes, bytes.data, kd_min(bytes.size, sizeof digest.bytes));
+    return digest;
+}
+
+static void read_info(sql_rows *rows, session_info *out) {
+    *out = (session_info){
+        .number = sqlite3_column_int64(rows, 0),
+        .vocabulary = digest_of_column(rows, 3),
+        .revision = sql_size(rows, 4),
+        .length = sql_size(rows, 5),
+        .turns = sql_size(rows, 6),
+        .bytes = sql_size(rows, 7),
+        .open = sql_size(rows, 8),
+        .created = sqlite3_column_int64(rows, 9),
+        .updated = sqlite3_column_int64(rows, 10),
+    };
+    copy_text(out->id, sizeof out->id, sql_bytes(rows, 1));
+    copy_text(out->name, sizeof out->name, sql_bytes(rows, 2));
+}
+
+static bool is_id(const char *text) {
+    size_t prefix = strlen(ID_PREFIX);
+    return strlen(text) == SESSION_ID_BYTES && strncmp(text, ID_PREFIX, prefix) == 0 &&
+           strspn(text + prefix, "0123456789abcdef") == SESSION_ID_BYTES - prefix;
+}
+
+int sessions_find(store *s, session_owner owner, const char *reference, session_info *out, kd_error *err) {
+    const char *sql = is_id(reference) ? SELECT_INFO "WHERE uid = ? AND scope = ? AND id = ?"
+                                       : SELECT_INFO "WHERE uid = ? AND scope = ? AND name = ?";
+    KD_AUTO(sql_rows) *rows = NULL;
+    KD_TRY(sql_select(s, &rows, err, sql, OWNER(owner), SQL_TEXT(reference)));
+    int found = sql_next(rows, err);
+    if (found <= 0)
+        return found < 0 ? found : kd_fail(err, -ENOENT, "there is no session \"%s\"", reference);
+    read_info(rows, out);
+    return 0;
+}
+
+int sessions_list(store *s, session_owner owner, int64_t after, session_info *out, size_t capacity, kd_error *err) {
+    KD_AUTO(sql_rows) *rows = NULL;
+    KD_TRY(sql_select(s, &rows, err, SELECT_INFO "WHERE uid = ? AND scope = ? AND number > ? ORDER BY number LIMIT ?",
+                      OWNER(owner), SQL_INT(after), SQL_INT(capacity)));
+    int count = 0, r;
+    while ((r = sql_next(rows, err)) > 0)
+        read_info(rows, &out[count++]);
+    return r < 0 ? r : count;
+}
+
+static int damaged(const session_info *session, kd_error *err) {
+    return kd_fail(err, -EBADMSG, "the log of session %s is damaged", session->id);
+}
+
+static log_image read_image_row(sql_rows *rows) {
+    return (log_image){
+        .position = sql_size(rows, 0),
+        .count = sql_size(rows, 1),
+        .file = sqlite3_column_int64(rows, 2),
+        .raw = sql_size(rows, 3),
+        .width = sql_size(rows, 4),
+        .height = sql_size(rows, 5),
+        .scaled_width = sql_size(rows, 6),
+        .scaled_height = sql_size(rows, 7),
+        .key = digest_of_column(rows, 8),
+    };
+}
+
+static int read_images(store *s, const session_info *session, session_log *log, kd_error *err) {
+    KD_AUTO(sql_rows) *rows = NULL;
+    KD_TRY(sql_select(s, &rows, err,
+                      "SELECT position, count, file, raw, width, height, scaled_width, scaled_height, key "
+                      "FROM images JOIN files ON file = number WHERE session = ? ORDER BY position",
+                      SQL_INT(session->number)));
+    int r;
+    while ((r = sql_next(rows, err)) > 0) {
+        log_image image = read_image_row(rows);
+        if (kd_add_capped(image.position, image.count) > log->length)
+            return damaged(session, err);
+        KD_TRY(log_note_image(log, &image, err));
+    }
+    return r;
+}
+
+static int read_entries(store *s, const session_info *session, session_log *log, kd_error *err) {
+    KD_AUTO(sql_rows) *rows = NULL;
+    KD_TRY(sql_select(s, &rows, err,
+                      "SELECT kind, open, call_seed, tokens, message FROM entries WHERE session = ? ORDER BY number",
+                      SQL_INT(session->number)));
+    int r;
+    while ((r = sql_next(rows, err)) > 0) {
+        if (sql_size(rows, 0) > ENTRY_NOTICE)
+            return damaged(session, err);
+        KD_TRY(log_begin(log, (entry_kind)sql_size(rows, 0), err));
+        log_edit_last(log)->open = sql_size(rows, 1);
+        log_edit_last(log)->call_seed = sql_size(rows, 2);
+        kd_slice tokens = sql_bytes(rows, 3);
+        KD_TRY(log_add_tokens(log, tokens.data, tokens.size / sizeof(uint32_t), err));
+        KD_TRY(log_set_message(log, sql_bytes(rows, 4), err));
+    }
+    return r;
+}
+
+int sessions_read_log(store *s, const session_info *session, session_log *log, kd_error *err) {
+    KD_TRY(read_entries(s, session, log, err));
+    if (log->length != session->length)
+        return damaged(session, err);
+    KD_TRY(read_images(s, session, log, err));
+    log->stored_entries = log->entry_count;
+    log->stored_images = log->image_count;
+    return 0;
+}
+
+int sessions_read_image(store *s, session_owner owner, const log_image *image, kd_buffer *out, kd_error *err) {
+    KD_AUTO(sql_rows) *rows = NULL;
+    KD_TRY(sql_select(s, &rows, err, "SELECT data FROM files WHERE uid = ? AND scope = ? AND number = ?", OWNER(owner),
+                      SQL_INT(image->file)));
+    int found = sql_next(rows, err);
+    if (found <= 0)
+        return found < 0 ? found : kd_fail(err, -ENOENT, "the session's image has been deleted");
+    kd_slice data = sql_bytes(rows, 0);
+    kd_buffer_append(out, data.data, data.size);
+    return out->failed ? kd_no_memory(err) : 0;
+}
+
+static int check_name(store *s, session_owner owner, const char *name, kd_error *err) {
+    if (!*name || strlen(name) > SESSION_NAME_BYTES)
+        return kd_fail(err, -EINVAL, "a session's name must have 1 to %d bytes", SESSION_NAME_BYTES);
+    if (is_id(name))
+        return kd_fail(err, -EINVAL, "a session's name may not have the form of an id");
+    int taken = sql_run(s, err, "SELECT 1 FROM sessions WHERE uid = ? AND scope = ? AND name = ?", OWNER(owner),
+                        SQL_TEXT(name));
+    return taken > 0 ? kd_fail(err, -ESTALE, "there is already a session named \"%s\"", name) : taken;
+}
+
+int sessions_create(store *s, session_owner owner, const char *name, const kd_digest *vocabulary, session_info *out,
+                    kd_error *err) {
+    if (name)
+        KD_TRY(check_name(s, owner, name, err));
+    char id[SESSION_ID_BYTES + 1] = ID_PREFIX;
+    uint8_t random[(sizeof id - sizeof ID_PREFIX) / 2];
+    randombytes_buf(random, sizeof random);
+    sodium_bin2hex(id + strlen(ID_PREFIX), sizeof id - strlen(ID_PREFIX), random, sizeof random);
+    KD_TRY(sql_run(s, err,
+                   "INSERT INTO sessions (uid, scope, id, name, vocabulary, created, updated) "
+                   "VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?6)",
+                   OWNER(owner), SQL_TEXT(id), SQL_TEXT(name), DIGEST(vocabulary), SQL_INT(time(NULL))));
+    return sessions_find(s, owner, id, out, err);
+}
+
+static int write_entries(store *s, const session_info *session, const session_log *log, kd_error *err) {
+    KD_TRY(sql_run(s, err, "DELETE FROM entries WHERE session = ? AND number >= ?", SQL_INT(session->number),
+                   SQL_INT(log->stored_entries)));
+    for (size_t i = log->stored_entries; i < log->entry_count; i++) {
+        const log_entry *entry = &log->entries[i];
+        size_t size = (entry->end - entry->start) * sizeof *log->tokens;
+        KD_TRY(sql_run(s, err, "INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?)", SQL_INT(session->number), SQL_INT(i),
+                       SQL_INT(entry->kind), SQL_INT(entry->open), SQL_INT(entry->call_seed),
+                       SQL_BLOB(size ? log->tokens + entry->start : NULL, size),
+                       SQL_BLOB(entry->message.data, entry->message.size)));
+    }
+    return 0;
+}
+
+static int find_or_add_file(store *s, session_owner owner, const log_image *image, int64_t *file, kd_error *err) {
+    int found = sql_get(s, file, err, "SELECT number FROM files WHERE uid = ? AND scope = ? AND key = ?", OWNER(owner),
+                        DIGEST(&image->key));
+    if (found != 0)
+        return found;
+    return sql_get(s, file, err, "INSERT INTO files (uid, scope, key, data) VALUES (?, ?, ?, ?) RETURNING number",
+                   OWNER(owner), DIGEST(&image->key), SQL_BLOB(image->data.data, image->data.size));
+}
+
+/* A file goes with its last image, so the old rows are set aside, and deleted only once the new ones stand. */
+static int write_images(store *s, session_owner owner, const session_info *session, const session_log *log,
+                        kd_error *err) {
+    size_t kept_end = log->stored_images ? log->images[log->stored_images - 1].position + 1 : 0;
+    KD_TRY(sql_run(s, err, "UPDATE images SET position = -1 - position WHERE session = ? AND position >= ?",
+                   SQL_INT(session->number), SQL_INT(kept_end)));
+    for (size_t i = log->stored_images; i < log->image_count; i++) {
+        const log_image *image = &log->images[i];
+        int64_t file = image->file;
+        if (!file)
+            KD_TRY(find_or_add_file(s, owner, image, &file, err));
+        KD_TRY(sql_run(s, err, "INSERT INTO images VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", SQL_INT(session->number),
+                       SQL_INT(image->position), SQL_INT(image->count), SQL_INT(file), SQL_INT(image->raw),
+                       SQL_INT(image->width), SQL_INT(image->height), SQL_INT(image->scaled_width),
+                       SQL_INT(image->scaled_height)));
+    }
+    return sql_run(s, err, "DELETE FROM images WHERE session = ? AND position < 0", SQL_INT(session->number));
+}
+
+static int forget_old_receipts(store *s, const session_info *session, uint64_t revision, int64_t *kept_bytes,
+                               kd_error *err) {
+    KD_TRY(sql_run(s, err, "DELETE FROM receipts WHERE session = ? AND revision BETWEEN 1 AND ?",
+                   SQL_INT(session->number), SQL_INT((int64_t)revision - SESSION_RECEIPTS)));
+    return sql_get(s, kept_bytes, err, "SELECT sum(length(reply)) FROM receipts WHERE session = ?",
+                   SQL_INT(session->number));
+}
+
+int sessions_write_log(store *s, session_owner owner, session_info *session, const session_log *log, uint64_t revision,
+                       kd_error *err) {
+    int64_t receipt_bytes = 0;
+    KD_TRY(forget_old_receipts(s, session, revision, &receipt_bytes, err));
+    size_t bytes = SESSION_BYTES + log->length * sizeof *log->tokens + log->message_bytes +
+                   (log->entry_count + log->image_count) * ROW_BYTES + (size_t)receipt_bytes;
+    int found = sql_run(s, err,
+                        "UPDATE sessions SET revision = ?, length = ?, turns = ?, open = ?, bytes = ?, updated = ? "
+                        "WHERE number = ? RETURNING 1",
+                        SQL_INT(revision), SQL_INT(log->length), SQL_INT(log_count(log, ENTRY_TURN)),
+                        SQL_INT(log_is_open(log)), SQL_INT(bytes), SQL_INT(time(NULL)), SQL_INT(session->number));
+    if (found <= 0)
+        return found < 0 ? found : kd_fail(err, -ECANCELED, "the session was deleted");
+    KD_TRY(write_entries(s, session, log, err));
+    KD_TRY(write_images(s, owner, session, log, err));
+    return sessions_find(s, owner, session->id, session, err);
+}
+
+int sessions_delete(store *s, const session_info *session, kd_error *err) {
+    return sql_run(s, err, "DELETE FROM sessions WHERE number = ?", SQL_INT(session->number));
+}
+
+int sessions_write_receipt(store *s, session_owner owner, const session_info *session, const char *key,
+                           const session_receipt *receipt, kd_error *err) {
+    KD_TRY(sql_run(s, err, "INSERT INTO receipts VALUES (?, ?, ?, ?, ?, ?, ?, ?)", SQL_INT(session->number),
+                   SQL_INT(session->revision), OWNER(owner), SQL_TEXT(key), SQL_TEXT(receipt->op),
+                   DIGEST(&receipt->context), SQL_BLOB(receipt->reply.data, receipt->reply.size)));
+    return sql_run(s, err, "UPDATE sessions SET bytes = bytes + ? WHERE number = ?", SQL_INT(receipt->reply.size),
+                   SQL_INT(session->number));
+}
+
+int sessions_find_receipt(store *s, session_owner owner, const session_info *session, const char *key,
+                          session_receipt *out, kd_error *err) {
+    KD_AUTO(sql_rows) *rows = NULL;
+    if (session)
+        KD_TRY(sql_select(s, &rows, err,
+                          "SELECT op, context, reply FROM receipts WHERE session = ? AND key = ? AND revision > 0",
+                          SQL_INT(session->number), SQL_TEXT(key)));
+    else
+        KD_TRY(sql_select(s, &rows, err,
+                          "SELECT op, context, reply FROM receipts "
+                          "WHERE uid = ? AND scope = ? AND key = ? AND revision = 0",
+                          OWNER(owner), SQL_TEXT(key)));
+    int found = sql_next(rows, err);
+    if (found <= 0)
+        return found;
+    copy_text(out->op, sizeof out->op, sql_bytes(rows, 0));
+    out->context = digest_of_column(rows, 1);
+    kd_slice reply = sql_bytes(rows, 2);
+    kd_buffer_append(&out->reply, reply.data, reply.size);
+    return out->reply.failed ? kd_no_memory(err) : 1;
+}

@@ -1,0 +1,62 @@
+/* sessions.h - sessions in the store. A session of another owner does not exist.
+ * Functions marked "a change" run inside store_transact. */
+#pragma once
+
+#include "kimid/store/log.h"
+#include "kimid/store/store.h"
+
+enum {
+    SESSION_ID_BYTES = 26, /* "s-" and 24 hexadecimal digits */
+    SESSION_NAME_BYTES = 256,
+    SESSION_RECEIPTS = 256, /* a key is remembered for so many revisions */
+};
+
+typedef struct session_owner {
+    uid_t uid;
+    const char *scope;
+} session_owner;
+
+typedef struct session_info {
+    int64_t number; /* never given twice */
+    char id[SESSION_ID_BYTES + 1];
+    char name[SESSION_NAME_BYTES + 1]; /* or empty */
+    kd_digest vocabulary;
+    uint64_t revision;
+    size_t length, turns, bytes;
+    bool open;
+    int64_t created, updated;
+} session_info;
+
+/* By id or by name; -ENOENT if there is none. */
+int sessions_find(store *s, session_owner owner, const char *reference, session_info *out, kd_error *err);
+/* Writes up to `capacity` sessions whose numbers follow `after`, and returns how many. */
+int sessions_list(store *s, session_owner owner, int64_t after, session_info *out, size_t capacity, kd_error *err);
+/* Fills an empty log, but for its images' data. */
+int sessions_read_log(store *s, const session_info *session, session_log *log, kd_error *err);
+/* Appends an image's data. -ENOENT if no session holds it any more. */
+int sessions_read_image(store *s, session_owner owner, const log_image *image, kd_buffer *out, kd_error *err);
+
+/* A change. `name` may be NULL; one that is taken gives -ESTALE. Revision 0 is the first sessions_write_log. */
+int sessions_create(store *s, session_owner owner, const char *name, const kd_digest *vocabulary, session_info *out,
+                    kd_error *err);
+/* A change. Writes what the store lacks of `log`, as revision `revision`, and updates `session`.
+ * -ECANCELED if the session has been deleted. */
+int sessions_write_log(store *s, session_owner owner, session_info *session, const session_log *log, uint64_t revision,
+                       kd_error *err);
+/* A change. */
+int sessions_delete(store *s, const session_info *session, kd_error *err);
+
+/* The memory of a write that had a key. */
+typedef struct session_receipt {
+    char op[32];
+    kd_digest context; /* the caller's own */
+    kd_buffer reply;
+} session_receipt;
+
+/* A change, after sessions_write_log. */
+int sessions_write_receipt(store *s, session_owner owner, const session_info *session, const char *key,
+                           const session_receipt *receipt, kd_error *err);
+/* Returns 1 if a write to `session` had this key, or with a NULL `session`, a write that made one; else 0.
+ * The caller releases out->reply. */
+int sessions_find_receipt(store *s, session_owner owner, const session_info *session, const char *key,
+                          session_receipt *out, kd_error *err);

@@ -1,0 +1,213 @@
+/* store.c - opening the database, its transactions, and the statements of sql.h. */
+#include "kimid/store/store.h"
+
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/file.h>
+
+#include "base/files.h"
+#include "base/numbers.h"
+#include "base/size_text.h"
+#include "kimid/store/schema.h"
+#include "kimid/store/sql.h"
+
+#define DATABASE_NAME "kimid.db"
+#define BUSY_TIMEOUT_MS 5000 /* somebody may be making a backup */
+
+struct store {
+    int folder; /* locked */
+    sqlite3 *db;
+    size_t user_storage;
+    atomic_size_t sessions, bytes;
+};
+
+const kd_setting STORE_SETTINGS[] = {
+    {.name = "user-storage",
+     .type = KD_SETTING_SIZE,
+     .offset = offsetof(store_settings, user_storage),
+     .initial = "16G",
+     .help = "the most that one user may keep in the state folder"},
+    {0},
+};
+
+static int fail(sqlite3 *db, kd_error *err) {
+    if (sqlite3_errcode(db) == SQLITE_FULL)
+        return kd_fail(err, -ENOSPC, "the disk of the state folder is full");
+    int cause = sqlite3_errcode(db) == SQLITE_IOERR ? sqlite3_system_errno(db) : 0;
+    return kd_fail(err, -EIO, "the state database: %s%s%s", sqlite3_errmsg(db), cause ? ": " : "",
+                   cause ? strerror(cause) : "");
+}
+
+static int prepare(sqlite3 *db, const char *sql, sqlite3_stmt **out) {
+    for (*out = sqlite3_next_stmt(db, NULL); *out; *out = sqlite3_next_stmt(db, *out))
+        if (strcmp(sqlite3_sql(*out), sql) == 0)
+            return SQLITE_OK;
+    return sqlite3_prepare_v3(db, sql, -1, SQLITE_PREPARE_PERSISTENT, out, NULL);
+}
+
+static int bind_value(sqlite3_stmt *statement, int index, const sql_value *value) {
+    if (value->type == SQLITE_INTEGER)
+        return sqlite3_bind_int64(statement, index, value->number);
+    if (value->type == SQLITE_TEXT)
+        return sqlite3_bind_text(statement, index, value->bytes, -1, SQLITE_STATIC);
+    return sqlite3_bind_blob64(statement, index, value->size ? value->bytes : "", value->size, SQLITE_STATIC);
+}
+
+int sql_select_with(store *s, sql_rows **out, kd_error *err, const char *sql, const sql_value *values) {
+    KD_AUTO(sql_rows) *rows = NULL;
+    if (prepare(s->db, sql, &rows) != SQLITE_OK)
+        return fail(s->db, err);
+    for (int i = 0; values[i].type; i++)
+        if (bind_value(rows, i + 1, &values[i]) != SQLITE_OK)
+            return fail(s->db, err);
+    *out = KD_MOVE(rows);
+    return 0;
+}
+
+int sql_next(sql_rows *rows, kd_error *err) {
+    int status = sqlite3_step(rows);
+    return status == SQLITE_ROW ? 1 : status == SQLITE_DONE ? 0 : fail(sqlite3_db_handle(rows), err);
+}
+
+void sql_rows_close(sql_rows *rows) {
+    sqlite3_reset(rows);
+    sqlite3_clear_bindings(rows);
+}
+
+int sql_run_with(store *s, int64_t *first, kd_error *err, const char *sql, const sql_value *values) {
+    KD_AUTO(sql_rows) *rows = NULL;
+    KD_TRY(sql_select_with(s, &rows, err, sql, values));
+    int found = sql_next(rows, err);
+    if (found > 0 && first)
+        *first = sqlite3_column_int64(rows, 0);
+    return found;
+}
+
+kd_slice sql_bytes(sql_rows *rows, int column) {
+    const char *data = sqlite3_column_blob(rows, column);
+    return data ? (kd_slice){data, (size_t)sqlite3_column_bytes(rows, column)} : (kd_slice){"", 0};
+}
+
+static int run_script(store *s, const char *script, kd_error *err) {
+    return sqlite3_exec(s->db, script, NULL, NULL, NULL) == SQLITE_OK ? 0 : fail(s->db, err);
+}
+
+static int count_totals(store *s, kd_error *err) {
+    KD_AUTO(sql_rows) *rows = NULL;
+    KD_TRY(sql_select(s, &rows, err, "SELECT sum(sessions), sum(bytes) FROM usage"));
+    KD_TRY(sql_next(rows, err));
+    s->sessions = sql_size(rows, 0);
+    s->bytes = sql_size(rows, 1);
+    return 0;
+}
+
+store_totals store_read_totals(store *s) {
+    return (store_totals){s->sessions, s->bytes};
+}
+
+static int change_within_cap(store *s, uid_t uid, store_change *change, void *context, kd_error *err) {
+    static const char *const used = "SELECT bytes FROM usage WHERE uid = ?";
+    int64_t before = 0, after = 0;
+    KD_TRY(sql_run(s, err, "INSERT OR IGNORE INTO usage (uid) VALUES (?)", SQL_INT(uid)));
+    KD_TRY(sql_get(s, &before, err, used, SQL_INT(uid)));
+    KD_TRY(change(s, context, err));
+    KD_TRY(sql_get(s, &after, err, used, SQL_INT(uid)));
+    if (after > before && (size_t)after > s->user_storage)
+        return kd_fail(err, -E2BIG, "user %u would keep %s, and --user-storage allows %s; delete some sessions", uid,
+                       kd_size_format((size_t)after).text, kd_size_format(s->user_storage).text);
+    return sql_run(s, err, "COMMIT");
+}
+
+int store_transact(store *s, uid_t uid, store_change *change, void *context, kd_error *err) {
+    KD_TRY(sql_run(s, err, "BEGIN IMMEDIATE"));
+    int r = change_within_cap(s, uid, change, context, err);
+    if (!sqlite3_get_autocommit(s->db))
+        sql_run(s, NULL, "ROLLBACK");
+    /* On a full disk, emptying the write-ahead log makes room for the deletion that will free more. */
+    if (r == -ENOSPC)
+        sqlite3_wal_checkpoint_v2(s->db, NULL, SQLITE_CHECKPOINT_RESTART, NULL, NULL);
+    count_totals(s, NULL);
+    return r;
+}
+
+static int lock_folder(store *s, const char *folder, kd_error *err) {
+    KD_TRY(kd_make_folders(folder, err));
+    s->folder = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (s->folder >= 0 && flock(s->folder, LOCK_EX | LOCK_NB) == 0)
+        return 0;
+    if (errno == EWOULDBLOCK)
+        return kd_fail(err, -EBUSY, "%s is in use by another kimid; give this one its own --state-dir", folder);
+    return kd_fail_errno(err, "%s", folder);
+}
+
+static int read_format(store *s, size_t *out, kd_error *err) {
+    /* Closing would fold a write-ahead log into the database, which is not ours to do before we know its format. */
+    int has_log = faccessat(s->folder, DATABASE_NAME "-wal", F_OK, 0) == 0;
+    sqlite3_db_config(s->db, SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, has_log, NULL);
+    int64_t format = 0;
+    KD_TRY(sql_get(s, &format, err, "PRAGMA user_version"));
+    if ((size_t)format > SCHEMA_FORMAT)
+        return kd_fail(err, -ENOTSUP,
+                       "written by a newer kimid: its format is %" PRId64 ", and this one reads up to %zu", format,
+                       SCHEMA_FORMAT);
+    sqlite3_db_config(s->db, SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 0, NULL);
+    *out = (size_t)format;
+    return 0;
+}
+
+static int migrate(store *s, size_t format, kd_error *err) {
+    for (; format < SCHEMA_FORMAT; format++) {
+        char commit[64];
+        snprintf(commit, sizeof commit, "PRAGMA user_version = %zu; COMMIT", format + 1);
+        KD_TRY(run_script(s, "BEGIN IMMEDIATE", err));
+        KD_TRY(run_script(s, SCHEMA_STEPS[format], err));
+        KD_TRY(run_script(s, commit, err));
+    }
+    return 0;
+}
+
+static int open_database(store *s, const char *path, kd_error *err) {
+    if (sqlite3_open_v2(path, &s->db, SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE, NULL) != SQLITE_OK)
+        return fail(s->db, err);
+    sqlite3_busy_timeout(s->db, BUSY_TIMEOUT_MS);
+    size_t format = 0;
+    KD_TRY(read_format(s, &format, err));
+    if (format == 0)
+        KD_TRY(run_script(s, "PRAGMA auto_vacuum = FULL", err));
+    KD_TRY(run_script(s,
+                      "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON;"
+                      "PRAGMA journal_size_limit = 16777216; PRAGMA temp_store = MEMORY",
+                      err));
+    KD_TRY(migrate(s, format, err));
+    return count_totals(s, err);
+}
+
+int store_open(const store_settings *settings, store **out, kd_error *err) {
+    KD_AUTO(store) *s = calloc(1, sizeof *s);
+    if (!s)
+        return kd_no_memory(err);
+    s->folder = -1;
+    s->user_storage = settings->user_storage;
+    KD_TRY(lock_folder(s, settings->state_dir, err));
+    KD_AUTO_FREE char *path = kd_join_path(settings->state_dir, DATABASE_NAME);
+    if (!path)
+        return kd_no_memory(err);
+    int r = open_database(s, path, err);
+    if (r < 0)
+        return kd_fail(err, r, "%s: %s", path, err->message);
+    *out = KD_MOVE(s);
+    return 0;
+}
+
+void store_close(store *s) {
+    if (!s)
+        return;
+    while (s->db && sqlite3_next_stmt(s->db, NULL))
+        sqlite3_finalize(sqlite3_next_stmt(s->db, NULL));
+    sqlite3_close(s->db);
+    kd_auto_close(&s->folder);
+    free(s);
+}
