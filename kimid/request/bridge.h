@@ -1,0 +1,14 @@
+/* bridge.h - between the protocol's values and the JSON trees that the chat format reads and writes. */
+#pragma once
+
+#include "base/json/json.h"
+#include "ipc/writer.h"
+
+/* Bin is borrowed. `what` names the value in a message. */
+int bridge_to_json(kd_json_doc *doc, const ipc_value *value, const char *what, kd_json **out, kd_error *err);
+/* A field that holds JSON text. An absent one gives NULL. */
+int bridge_parse_text(kd_json_doc *doc, const ipc_value *map, const char *key, kd_json **out, kd_error *err);
+void bridge_put_json(ipc_writer *w, const char *key, const kd_json *value);
+
+/* The member, even if it is null, which kd_json_get would not give. */
+kd_json *bridge_member(const kd_json *object, const char *key);

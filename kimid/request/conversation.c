@@ -1,0 +1,218 @@
+/* conversation.c - adds messages to a log. Earlier turns keep their tokens: only the new ones are rendered. */
+#include "kimid/request/bridge.h"
+#include "kimid/request/steps.h"
+#include "kimid/text/chat.h"
+
+typedef struct rendering {
+    request *request;
+    kd_json_doc doc;
+    chat_request chat;
+    const kd_json **added; /* the request's own messages */
+    kd_buffer images;      /* of log_image, in the order of their placeholders */
+    size_t extra_positions;
+    chat_prompt prompt;
+} rendering;
+
+static void rendering_release(rendering *g) {
+    kd_json_doc_release(&g->doc);
+    free(g->added);
+    kd_buffer_release(&g->images);
+    chat_prompt_release(&g->prompt);
+}
+
+static int measure_image(void *context, const kd_json *part, chat_image_size *size, kd_error *err) {
+    rendering *g = context;
+    log_image image;
+    KD_TRY(picture_measure(g->request, part, NULL, &image, err));
+    kd_buffer_append(&g->images, &image, sizeof image);
+    g->extra_positions += image.count - 1;
+    *size = (chat_image_size){image.width, image.height};
+    return g->images.failed ? kd_no_memory(err) : 0;
+}
+
+/* Options */
+
+static int read_tool_choice(const request *r, const char **out, kd_error *err) {
+    static const char *const choices[] = {"auto", "none", "required", NULL};
+    /* A named function adds nothing to the prompt, and nothing would make the model call it. */
+    if (r->fields.tool_choice && r->fields.tool_choice->type == MSGPACK_OBJECT_MAP)
+        return r->op->groups & FIELDS_GENERATE
+                   ? kd_fail(err, -ENOTSUP, "`tool_choice` cannot name a function: offer that tool alone, as required")
+                   : 0;
+    int choice = 0;
+    KD_TRY(ipc_get_choice(r->map, "tool_choice", choices, &choice, err));
+    *out = choices[choice];
+    return 0;
+}
+
+static int read_options(rendering *g, kd_error *err) {
+    const request *r = g->request;
+    const service *s = r->service;
+    kd_json *tools, *response_format;
+    KD_TRY(bridge_parse_text(&g->doc, r->map, "tools", &tools, err));
+    KD_TRY(bridge_parse_text(&g->doc, r->map, "response_format", &response_format, err));
+    g->chat = (chat_request){
+        .tools = tools,
+        .response_format = response_format,
+        .thinking = r->fields.thinking && tokenizer_format(s->tokenizer) == CHAT_K3,
+        .effort = fields_mention(r->map, "thinking_effort") ? r->fields.thinking_effort
+                                                            : THINKING_EFFORTS[s->settings.thinking_effort],
+        .medium_effort = s->config->type == MODEL_K31,
+        .add_generation_prompt = r->fields.add_generation_prompt,
+        .limit = INPUT_MAX_TOKENS,
+        .measure_image = measure_image,
+        .context = g,
+    };
+    return read_tool_choice(r, &g->chat.tool_choice, err);
+}
+
+/* In the form that the model sees, which is also how two lists are compared. */
+static void write_tools(kd_buffer *out, const kd_json *tools) {
+    if (tools && (tools->kind != KD_JSON_ARRAY || tools->count > 0))
+        kd_json_write(out, tools, KD_JSON_SORTED);
+}
+
+static int save_options(rendering *g, kd_error *err) {
+    KD_AUTO_BUFFER tools = {0};
+    write_tools(&tools, g->chat.tools);
+    kd_json_doc *doc = &g->doc;
+    kd_json *options = kd_json_new(doc, KD_JSON_OBJECT);
+    kd_json_put(doc, options, kd_slice_of("thinking"), kd_json_new_bool(doc, g->chat.thinking));
+    if (g->chat.thinking && g->chat.effort)
+        kd_json_put(doc, options, kd_slice_of("thinking_effort"), kd_json_new_string(doc, kd_slice_of(g->chat.effort)));
+    if (tools.size > 0)
+        kd_json_put(doc, options, kd_slice_of("tools"), kd_json_new_string(doc, kd_buffer_slice(&tools)));
+    KD_TRY(tools.failed ? kd_no_memory(err) : kd_json_doc_check(doc, err));
+    return turn_set_message(&g->request->log, options, err);
+}
+
+static bool is_same_text(const kd_json *saved, const char *text) {
+    return text && *text ? kd_json_is_text(saved, text) : !saved;
+}
+
+/* A later request may repeat the first one's options or leave them out, but it cannot change them. */
+static int restore_options(rendering *g, kd_error *err) {
+    const request *r = g->request;
+    kd_json *saved;
+    KD_TRY(turn_parse_message(&r->log.entries[0], &g->doc, &saved, err));
+    KD_AUTO_BUFFER tools = {0};
+    write_tools(&tools, g->chat.tools);
+    if (tools.failed)
+        return kd_no_memory(err);
+    bool thinking = kd_json_is_true(kd_json_get(saved, "thinking"));
+    const char *changed = NULL;
+    if (ipc_find(r->map, "thinking") && g->chat.thinking != thinking)
+        changed = "thinking";
+    else if (thinking && r->fields.thinking_effort &&
+             !is_same_text(kd_json_get(saved, "thinking_effort"), g->chat.effort))
+        changed = "thinking_effort";
+    else if (r->fields.tools && !is_same_text(kd_json_get(saved, "tools"), tools.data))
+        changed = "tools";
+    if (changed)
+        return kd_fail(err, -EINVAL, "`%s` differs from what the session's first turn fixed", changed);
+    g->chat.thinking = thinking;
+    g->chat.effort = NULL;
+    g->chat.skip_head = true;
+    return 0;
+}
+
+/* Messages */
+
+static bool involves_tools(msgpack_object_array messages) {
+    for (size_t i = 0; i < messages.size; i++)
+        if (ipc_find(&messages.ptr[i], "tool_calls") || ipc_is_text(ipc_find(&messages.ptr[i], "role"), "tool"))
+            return true;
+    return false;
+}
+
+/* Calls are numbered through the whole conversation, and a result takes its name from its call. */
+static int add_earlier_messages(rendering *g, kd_json *all, kd_error *err) {
+    const session_log *log = &g->request->log;
+    for (size_t i = 0; i < log->entry_count; i++) {
+        if (log->entries[i].kind != ENTRY_TURN)
+            continue;
+        kd_json *message;
+        KD_TRY(turn_parse_message(&log->entries[i], &g->doc, &message, err));
+        kd_json_append(all, message);
+        g->chat.first++;
+    }
+    return 0;
+}
+
+static int read_messages(rendering *g, kd_error *err) {
+    msgpack_object_array given = {0};
+    KD_TRY(ipc_get_array(g->request->map, "messages", &given, err));
+    kd_json *all = kd_json_new(&g->doc, KD_JSON_ARRAY);
+    g->chat.messages = all;
+    g->added = calloc(given.size + 1, sizeof *g->added);
+    if (!all || !g->added)
+        return kd_no_memory(err);
+    if (involves_tools(given))
+        KD_TRY(add_earlier_messages(g, all, err));
+    for (size_t i = 0; i < given.size; i++) {
+        kd_json *message;
+        KD_TRY(bridge_to_json(&g->doc, &given.ptr[i], "messages", &message, err));
+        g->added[i] = kd_json_append(all, message);
+    }
+    return 0;
+}
+
+/* The log */
+
+static int close_open_turn(request *r, kd_error *err) {
+    log_entry *turn = log_edit_last(&r->log);
+    KD_AUTO_TOKENS closing = {0};
+    KD_TRY(chat_close_turn(r->service->tokenizer, r->log.tokens + turn->start, turn->end - turn->start, &closing, err));
+    turn->open = false;
+    return log_add_tokens(&r->log, closing.ids, closing.count, err);
+}
+
+static int make_ready_for_turns(request *r, kd_error *err) {
+    session_log *log = &r->log;
+    if (log_count(log, ENTRY_RAW) > 0)
+        return kd_fail(err, -EINVAL, "`messages` cannot follow raw `tokens` or `text` in a session; roll those back");
+    if (log_count(log, ENTRY_TURN) == 0)
+        return log_cut(log, 0, err);
+    log_drop_notices(log);
+    return log_is_open(log) ? close_open_turn(r, err) : 0;
+}
+
+static int add_entry(rendering *g, entry_kind kind, size_t start, size_t end, const log_image **images, kd_error *err) {
+    KD_TRY(log_begin(&g->request->log, kind, err));
+    return start < end ? input_add_tokens(g->request, g->prompt.tokens.ids + start, end - start, images, err) : 0;
+}
+
+static int add_entries(rendering *g, kd_error *err) {
+    session_log *log = &g->request->log;
+    const chat_prompt *p = &g->prompt;
+    const log_image *images = (const log_image *)g->images.data;
+    if (!g->chat.skip_head) {
+        KD_TRY(add_entry(g, ENTRY_PREAMBLE, 0, p->turn_count ? p->turns[0].start : p->history_end, &images, err));
+        KD_TRY(save_options(g, err));
+    }
+    for (size_t i = 0; i < p->turn_count; i++) {
+        KD_TRY(add_entry(g, ENTRY_TURN, p->turns[i].start, p->turns[i].end, &images, err));
+        if (g->request->writes)
+            KD_TRY(turn_set_message(log, g->added[p->turns[i].message - g->chat.first], err));
+    }
+    if (p->history_end < p->reply_start)
+        KD_TRY(add_entry(g, ENTRY_NOTICE, p->history_end, p->reply_start, &images, err));
+    if (p->reply_start == p->tokens.count)
+        return 0;
+    KD_TRY(add_entry(g, ENTRY_TURN, p->reply_start, p->tokens.count, &images, err));
+    log_edit_last(log)->open = true;
+    KD_TRY(log_set_message(log, kd_slice_of("{\"role\":\"assistant\"}"), err));
+    return turn_reread_last(g->request, err);
+}
+
+int conversation_append(request *r, kd_error *err) {
+    KD_CLEANUP(rendering_release) rendering g = {.request = r};
+    KD_TRY(make_ready_for_turns(r, err));
+    KD_TRY(read_options(&g, err));
+    if (r->log.entry_count > 0)
+        KD_TRY(restore_options(&g, err));
+    KD_TRY(read_messages(&g, err));
+    KD_TRY(chat_render(r->service->tokenizer, &g.chat, &g.prompt, err));
+    KD_TRY(input_check_length(r, g.prompt.tokens.count + g.extra_positions, err));
+    return add_entries(&g, err);
+}

@@ -1,0 +1,129 @@
+/* eval.c - the model's output at chosen positions, in events of bounded size. */
+#include <inttypes.h>
+
+#include "kimid/request/logprobs.h"
+#include "kimid/request/steps.h"
+
+#define EVENT_BYTES KD_MIB
+#define EVENT_ROWS 1024
+
+typedef struct evaluation {
+    size_t *rows;
+    size_t row_count, received, sent;
+    size_t width, rows_per_event;
+    kd_buffer data; /* of the rows received and not sent */
+    logprobs scores;
+} evaluation;
+
+void evaluation_free(evaluation *e) {
+    if (!e)
+        return;
+    free(e->rows);
+    kd_buffer_release(&e->data);
+    logprobs_release(&e->scores);
+    free(e);
+}
+
+static engine_flow send_rows(request *r) {
+    evaluation *e = r->evaluation;
+    request_reply event = {0};
+    ipc_begin_map(&event.fields, NULL);
+    ipc_begin_array(&event.fields, "positions");
+    for (; e->sent < e->received; e->sent++)
+        ipc_put_uint(&event.fields, NULL, e->rows[e->sent]);
+    ipc_end(&event.fields);
+    logprobs_put_top(&e->scores, &event.fields, 0);
+    kd_buffer *data = r->fields.output == OUTPUT_SCORES ? &e->scores.own : &e->data;
+    event.data = *data;
+    *data = (kd_buffer){0};
+    logprobs_release(&e->scores);
+    return request_emit(r, &event);
+}
+
+static engine_flow take_row(void *context, size_t position, float *values) {
+    request *r = context;
+    evaluation *e = r->evaluation;
+    compute_note_output(r);
+    if (r->fields.output == OUTPUT_LOGPROBS) {
+        float total = logits_log_total(values, e->width);
+        for (size_t i = 0; i < e->width; i++)
+            values[i] -= total;
+    }
+    if (r->fields.output == OUTPUT_SCORES)
+        logprobs_add(&e->scores, values, r->log.tokens[position + 1]);
+    else
+        kd_buffer_append(&e->data, values, e->width * sizeof *values);
+
+    bool last = ++e->received == e->row_count;
+    if (!last && e->received - e->sent < e->rows_per_event)
+        return ENGINE_CONTINUE;
+    engine_flow flow = send_rows(r);
+    return last && flow == ENGINE_HOLD ? ENGINE_CONTINUE : flow;
+}
+
+static int read_listed_rows(const request *r, evaluation *e, size_t usable, kd_error *err) {
+    size_t length = r->log.length;
+    for (size_t i = 0; i < e->row_count; i++) {
+        int64_t row = 0;
+        if (ipc_get_int(&r->fields.rows->via.array.ptr[i], NULL, INT64_MIN, INT64_MAX, &row, err) < 0)
+            return kd_fail(err, -EINVAL, "`rows`: %s", err->message);
+        e->rows[i] = (size_t)row + (row < 0 ? length : 0);
+        if (e->rows[i] >= length)
+            return kd_fail(err, -EINVAL, "`rows` holds %" PRId64 ", but the prompt has %zu positions", row, length);
+        if (e->rows[i] >= usable)
+            return kd_fail(err, -EINVAL, "`rows` holds the last position, which no token follows to be scored");
+        if (i > 0 && e->rows[i] <= e->rows[i - 1])
+            return kd_fail(err, -EINVAL, "`rows` must ascend, but position %zu follows %zu", e->rows[i],
+                           e->rows[i - 1]);
+    }
+    return 0;
+}
+
+static int read_rows(const request *r, evaluation *e, kd_error *err) {
+    const ipc_value *given = r->fields.rows;
+    bool scores = r->fields.output == OUTPUT_SCORES;
+    bool all = given ? ipc_is_text(given, "all") : scores, listed = given && !all;
+    if (listed && given->type != MSGPACK_OBJECT_ARRAY)
+        return kd_fail(err, -EINVAL, "`rows` must be an array of positions, or \"all\"");
+    size_t usable = r->log.length - scores;
+    e->row_count = listed ? given->via.array.size : all ? usable : 1;
+    e->rows = calloc(e->row_count + 1, sizeof *e->rows);
+    if (!e->rows)
+        return kd_no_memory(err);
+    if (listed)
+        return read_listed_rows(r, e, usable, err);
+    for (size_t i = 0; i < e->row_count; i++)
+        e->rows[i] = usable - e->row_count + i;
+    return 0;
+}
+
+int eval_prepare(request *r, kd_error *err) {
+    static const engine_sink sink = {.progress = compute_progress,
+                                     .row = take_row,
+                                     .need_pixels = compute_need_pixels,
+                                     .finished = compute_finished};
+    const model_config *config = r->service->config;
+    eval_output output = r->fields.output;
+    if (r->fields.top_logprobs && output != OUTPUT_SCORES)
+        return kd_fail(err, -EINVAL, "`top_logprobs` goes with the output `scores`");
+    KD_TRY(compute_prepare(r, err));
+    evaluation *e = r->evaluation = calloc(1, sizeof *e);
+    if (!e)
+        return kd_no_memory(err);
+    KD_TRY(read_rows(r, e, err));
+    e->width = output == OUTPUT_SCORES ? 1 : output == OUTPUT_HIDDEN ? config->hidden : config->vocab;
+    e->rows_per_event = kd_min(EVENT_BYTES / (e->width * sizeof(float)), EVENT_ROWS);
+    e->scores = (logprobs){.vocabulary = config->vocab, .top = r->fields.top_logprobs};
+    r->task.rows = e->rows;
+    r->task.row_count = e->row_count;
+    r->task.hidden = output == OUTPUT_HIDDEN;
+    r->task.sink = &sink;
+    return STEP_NEXT;
+}
+
+int eval_finish(request *r, kd_error *err) {
+    (void)err;
+    if (!r->repeated)
+        compute_put_usage(r);
+    return r->writes ? STEP_NEXT : STEP_DONE;
+}

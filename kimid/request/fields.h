@@ -1,0 +1,57 @@
+/* fields.h - a request's fields, read from its frame by tables. Large ones stay there until a worker needs them. */
+#pragma once
+
+#include "ipc/fields.h"
+#include "kimid/request/service.h"
+#include "kimid/text/sampler.h"
+
+#define FIELD_UNSET UINT64_MAX /* an absent count, where no default would do */
+
+enum { MAX_TOP_LOGPROBS = 20, MAX_LABEL_BYTES = 256 };
+
+typedef enum eval_output { OUTPUT_LOGITS, OUTPUT_LOGPROBS, OUTPUT_HIDDEN, OUTPUT_SCORES } eval_output;
+
+/* Bits: an operation takes the fields of some of these groups. */
+typedef enum field_group {
+    FIELDS_TOKENS = 1 << 0,
+    FIELDS_INPUT = 1 << 1,
+    FIELDS_EVAL = 1 << 2,
+    FIELDS_GENERATE = 1 << 3,
+    FIELDS_SESSION = 1 << 4,
+    FIELDS_GUARD = 1 << 5,
+    FIELDS_KEY = 1 << 6,
+    FIELDS_NAME = 1 << 7,
+    FIELDS_CUT = 1 << 8,
+    FIELDS_CURSOR = 1 << 9,
+    FIELDS_GET = 1 << 10,
+    FIELDS_IMPORT = 1 << 11,
+} field_group;
+
+/* Named as in the protocol. A pointer is NULL for an absent field. */
+typedef struct request_fields {
+    char *scope, *session, *name, *key;
+    uint64_t if_revision, length, turns, cursor;
+    bool image_data;
+    const ipc_value *page;
+
+    const ipc_value *tokens, *images, *text, *messages, *tools, *tool_choice, *response_format;
+    bool thinking, add_generation_prompt;
+    char *thinking_effort;
+    uint64_t max_image_tokens;
+
+    const ipc_value *rows;
+    int output;
+    bool progress;
+
+    uint64_t max_tokens, thinking_budget, top_logprobs;
+    sampler_settings sampling;
+    const ipc_value *stop, *logit_bias;
+    bool ignore_eos, logprobs, stream;
+} request_fields;
+
+/* Refuses a field outside `groups`. Release `out` after a failure too. */
+int fields_read(const service *s, const ipc_value *map, unsigned groups, request_fields *out, kd_error *err);
+void fields_release(request_fields *fields);
+
+/* Whether the key is in the map, even if its value is nil. */
+bool fields_mention(const ipc_value *map, const char *key);

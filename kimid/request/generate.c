@@ -1,0 +1,211 @@
+/* generate.c - draws tokens as the engine offers logits, streams what they mean, and adds them to the log. */
+#include "kimid/request/bridge.h"
+#include "kimid/request/logprobs.h"
+#include "kimid/request/steps.h"
+#include "kimid/text/reply.h"
+
+typedef struct generation {
+    sampler *sampler;
+    reply *reply;
+    kd_slice stops[REPLY_MAX_STOPS];
+    bool answers; /* it writes the assistant's open turn, as opposed to plain text */
+    bool scored;  /* `scores` are wanted */
+    token_list tokens;
+    logprobs scores;
+    size_t sent;      /* of the tokens */
+    engine_flow flow; /* after the last event */
+} generation;
+
+void generation_free(generation *g) {
+    if (!g)
+        return;
+    sampler_free(g->sampler);
+    reply_free(g->reply);
+    token_list_release(&g->tokens);
+    logprobs_release(&g->scores);
+    free(g);
+}
+
+/* Streaming */
+
+static void put_piece(ipc_writer *w, const reply_piece *piece) {
+    if (piece->kind != REPLY_TOOL_CALL) {
+        ipc_put_text(w, piece->kind == REPLY_TEXT ? "text" : "reasoning", piece->text.data, piece->text.size);
+        return;
+    }
+    ipc_begin_map(w, "tool_call");
+    ipc_put_uint(w, "index", piece->call);
+    if (piece->id) {
+        ipc_put_string(w, "id", piece->id);
+        ipc_put_string(w, "name", piece->name);
+    }
+    ipc_put_text(w, "arguments", piece->text.size ? piece->text.data : "", piece->text.size);
+    ipc_end(w);
+}
+
+/* An event has the tokens that have not been sent yet, and one piece or none. */
+static void send_event(void *context, const reply_piece *piece) {
+    request *r = context;
+    generation *g = r->generation;
+    if (!r->fields.stream || g->flow == ENGINE_STOP || (!piece && g->sent == g->tokens.count))
+        return;
+    request_reply event = {0};
+    ipc_begin_map(&event.fields, NULL);
+    if (g->sent < g->tokens.count) {
+        ipc_put_tokens(&event.fields, "tokens", g->tokens.ids + g->sent, g->tokens.count - g->sent);
+        if (g->scored)
+            logprobs_put(&g->scores, &event.fields, g->sent);
+        g->sent = g->tokens.count;
+    }
+    if (piece)
+        put_piece(&event.fields, piece);
+    g->flow = request_emit(r, &event);
+}
+
+static engine_flow choose(void *context, size_t position, float *logits, uint32_t *token) {
+    request *r = context;
+    generation *g = r->generation;
+    compute_note_output(r);
+    r->evaluated = true;
+    if (!reply_forced(g->reply, token))
+        *token = sampler_draw(g->sampler, logits, position);
+    sampler_accept(g->sampler, *token);
+    if (g->scored)
+        logprobs_add(&g->scores, logits, *token);
+    if (token_list_append(&g->tokens, token, 1, &r->failure) < 0 || reply_feed(g->reply, *token, &r->failure) < 0)
+        return ENGINE_STOP;
+    send_event(r, NULL);
+    return reply_stopped(g->reply) || g->tokens.count == r->task.max_tokens ? ENGINE_STOP : g->flow;
+}
+
+/* Preparing */
+
+static int read_stops(const request *r, kd_slice *stops, size_t *count, kd_error *err) {
+    const ipc_value *given = r->fields.stop;
+    bool several = given && given->type == MSGPACK_OBJECT_ARRAY;
+    *count = several ? given->via.array.size : given != NULL;
+    if (*count > REPLY_MAX_STOPS)
+        return kd_fail(err, -E2BIG, "`stop` has %zu strings, and the limit is %d", *count, REPLY_MAX_STOPS);
+    for (size_t i = 0; i < *count; i++) {
+        ipc_bytes text;
+        if (ipc_get_text(several ? &given->via.array.ptr[i] : given, NULL, &text, err) < 0)
+            return kd_fail(err, -EINVAL, "`stop`: %s", err->message);
+        stops[i] = (kd_slice){text.data, text.size};
+    }
+    return 0;
+}
+
+static int read_bias(const ipc_value *pair, token_score *out, kd_error *err) {
+    uint64_t id = 0;
+    double bias = 0;
+    if (pair->type != MSGPACK_OBJECT_ARRAY || pair->via.array.size != 2 ||
+        ipc_get_uint(&pair->via.array.ptr[0], NULL, UINT32_MAX, &id, err) < 0 ||
+        ipc_get_number(&pair->via.array.ptr[1], NULL, -100, 100, &bias, err) < 0)
+        return kd_fail(err, -EINVAL, "`logit_bias` must hold pairs of a token id and a number from -100 to 100");
+    *out = (token_score){(uint32_t)id, (float)bias};
+    return 0;
+}
+
+static int make_sampler(const request *r, sampler **out, kd_error *err) {
+    msgpack_object_array pairs = {0};
+    KD_TRY(ipc_get_array(r->map, "logit_bias", &pairs, err));
+    KD_AUTO_FREE token_score *biases = calloc(pairs.size + 1, sizeof *biases);
+    if (!biases)
+        return kd_no_memory(err);
+    for (size_t i = 0; i < pairs.size; i++)
+        KD_TRY(read_bias(&pairs.ptr[i], &biases[i], err));
+    sampler_settings settings = r->fields.sampling;
+    settings.biases = biases;
+    settings.bias_count = pairs.size;
+    return sampler_new(&settings, r->service->config->vocab, out, err);
+}
+
+static int make_reply(request *r, generation *g, kd_error *err) {
+    const log_entry *last = log_last(&r->log);
+    if (last->open) {
+        KD_AUTO_JSON_DOC doc = {0};
+        kd_json *message;
+        KD_TRY(turn_parse_message(last, &doc, &message, err));
+        g->answers = turn_is_assistants(message);
+    }
+    reply_options options = {
+        .raw = !g->answers,
+        .turn = r->log.tokens + last->start,
+        .turn_length = last->end - last->start,
+        .stops = g->stops,
+        .thinking_budget = r->fields.thinking_budget,
+        .ignore_eos = r->fields.ignore_eos,
+        .call_seed = last->call_seed,
+        .emit = send_event,
+        .context = r,
+    };
+    KD_TRY(read_stops(r, g->stops, &options.stop_count, err));
+    return reply_new(r->service->tokenizer, &options, &g->reply, err);
+}
+
+int generate_prepare(request *r, kd_error *err) {
+    static const engine_sink sink = {.progress = compute_progress,
+                                     .choose = choose,
+                                     .need_pixels = compute_need_pixels,
+                                     .finished = compute_finished};
+    KD_TRY(compute_prepare(r, err));
+    size_t room = r->service->context - r->log.length;
+    if (room == 0 && r->fields.max_tokens > 0)
+        return kd_fail(err, -E2BIG, "the prompt has %zu positions, and the context of %zu has no room for an answer",
+                       r->log.length, r->service->context);
+    r->task.max_tokens = kd_min(r->fields.max_tokens, room);
+    r->task.sink = &sink;
+
+    generation *g = r->generation = calloc(1, sizeof *g);
+    if (!g)
+        return kd_no_memory(err);
+    g->scored = r->fields.logprobs || r->fields.top_logprobs > 0;
+    g->scores = (logprobs){.vocabulary = r->service->config->vocab, .top = r->fields.top_logprobs};
+    KD_TRY(make_sampler(r, &g->sampler, err));
+    return make_reply(r, g, err);
+}
+
+/* Finishing */
+
+static int add_to_log(request *r, const kd_json *message, kd_error *err) {
+    const generation *g = r->generation;
+    session_log *log = &r->log;
+    if (g->tokens.count == 0)
+        return 0;
+    bool in_turn = log_is_open(log);
+    if (!in_turn)
+        KD_TRY(log_begin(log, ENTRY_RAW, err));
+    KD_TRY(log_add_tokens(log, g->tokens.ids, g->tokens.count, err));
+    if (!in_turn)
+        return 0;
+    log_edit_last(log)->open = !reply_stopped(g->reply) || reply_stop_string(g->reply) >= 0;
+    return g->answers ? turn_set_message(log, message, err) : turn_reread_last(r, err);
+}
+
+static void put_result(request *r, const kd_json *message) {
+    const generation *g = r->generation;
+    ipc_writer *w = &r->result.fields;
+    ipc_put_bin(w, "tokens", g->tokens.count ? (const void *)g->tokens.ids : "", g->tokens.count * sizeof(uint32_t));
+    bridge_put_json(w, "message", message);
+    ipc_put_string(w, "finish", r->keeping ? "cancelled" : reply_finish(g->reply));
+    int stop = reply_stop_string(g->reply);
+    if (stop >= 0)
+        ipc_put_text(w, "stop", g->stops[stop].data, g->stops[stop].size);
+    ipc_put_uint(w, "seed", r->fields.sampling.seed);
+    if (g->scored)
+        logprobs_put(&g->scores, w, 0);
+    r->usage.generated = g->tokens.count;
+    compute_put_usage(r);
+}
+
+int generate_finish(request *r, kd_error *err) {
+    generation *g = r->generation;
+    KD_TRY(reply_end(g->reply, err));
+    if (g->flow == ENGINE_STOP)
+        return kd_no_memory(err);
+    KD_AUTO_JSON_DOC doc = {0};
+    const kd_json *message = reply_message(g->reply, &doc);
+    KD_TRY(kd_json_doc_check(&doc, err));
+    put_result(r, message);
+    return r->writes ? add_to_log(r, message, err) : STEP_NEXT;
+}

@@ -1,0 +1,142 @@
+/* import.c - session.import: adds a page of session.get to a log, token for token. Nothing in a page is trusted. */
+#include "kimid/request/bridge.h"
+#include "kimid/request/steps.h"
+
+/* The parts of a page that are still to be added. */
+typedef struct import {
+    request *request;
+    kd_json_doc doc;
+    token_list tokens;
+    size_t next_token;
+    msgpack_object_array messages, turns, extras, images;
+} import;
+
+static void import_release(import *in) {
+    kd_json_doc_release(&in->doc);
+    token_list_release(&in->tokens);
+}
+
+static int mismatch(const import *in, const char *what, kd_error *err) {
+    return kd_fail(err, -EINVAL, "the page's %s do not fit its tokens at position %zu", what, in->request->log.length);
+}
+
+static const ipc_value *take(msgpack_object_array *list) {
+    return list->size ? (list->size--, list->ptr++) : NULL;
+}
+
+static int read_size(const ipc_value *map, const char *key, size_t *out, kd_error *err) {
+    KD_TRY(ipc_require(map, key, err));
+    return ipc_get_uint(map, key, UINT32_MAX, out, err);
+}
+
+static bool starts_here(const import *in, msgpack_object_array spans) {
+    size_t start = 0;
+    return spans.size > 0 && read_size(spans.ptr, "start", &start, NULL) > 0 && start == in->request->log.length;
+}
+
+/* `part` is the image's place in its message, or NULL. */
+static int add_image(import *in, const kd_json *part, kd_error *err) {
+    if (!starts_here(in, in->images))
+        return mismatch(in, "images", err);
+    const ipc_value *span = take(&in->images);
+    image_size scaled;
+    KD_TRY(read_size(span, "scaled_width", &scaled.width, err));
+    KD_TRY(read_size(span, "scaled_height", &scaled.height, err));
+    if (!part) {
+        kd_json *loose;
+        KD_TRY(bridge_to_json(&in->doc, span, "images", &loose, err));
+        part = kd_json_is_true(kd_json_get(loose, "raw")) ? loose : kd_json_get(loose, "data");
+    }
+    request *r = in->request;
+    log_image image;
+    KD_TRY(picture_measure(r, part, &scaled, &image, err));
+    KD_TRY(input_check_length(r, image.count, err));
+    return log_add_image(&r->log, image, r->service->config->image_placeholder, err);
+}
+
+static int add_tokens(import *in, const ipc_value *span, const kd_json *message, kd_error *err) {
+    request *r = in->request;
+    size_t end;
+    KD_TRY(read_size(span, "end", &end, err));
+    KD_TRY(input_check_length(r, end - kd_min(end, r->log.length), err));
+    kd_json *part = turn_first_image(message);
+    while (r->log.length < end && in->next_token < in->tokens.count) {
+        const uint32_t *id = &in->tokens.ids[in->next_token++];
+        if (*id != r->service->config->image_placeholder) {
+            KD_TRY(log_add_tokens(&r->log, id, 1, err));
+            continue;
+        }
+        KD_TRY(add_image(in, part, err));
+        part = part ? turn_next_image(part) : NULL;
+    }
+    bool empty = r->log.length == log_last(&r->log)->start && log_last(&r->log)->kind != ENTRY_PREAMBLE;
+    return r->log.length != end || empty ? mismatch(in, "spans", err) : 0;
+}
+
+static int read_object(import *in, const ipc_value *value, const char *what, kd_json **out, kd_error *err) {
+    if (!value || value->type != MSGPACK_OBJECT_MAP)
+        return kd_fail(err, -EINVAL, "the page lacks a map in `%s`", what);
+    return bridge_to_json(&in->doc, value, what, out, err);
+}
+
+static int add_turn(import *in, kd_error *err) {
+    session_log *log = &in->request->log;
+    const ipc_value *span = take(&in->turns);
+    kd_json *message;
+    if (log->entry_count == 0 || log->entries[0].kind != ENTRY_PREAMBLE)
+        return kd_fail(err, -EINVAL, "the page has a turn, but the session has no preamble");
+    KD_TRY(read_object(in, take(&in->messages), "messages", &message, err));
+    KD_TRY(log_begin(log, ENTRY_TURN, err));
+    KD_TRY(ipc_get_bool(span, "open", &log_edit_last(log)->open, err));
+    KD_TRY(add_tokens(in, span, message, err));
+    return turn_set_message(log, message, err);
+}
+
+static int add_extra(import *in, kd_error *err) {
+    session_log *log = &in->request->log;
+    const ipc_value *span = take(&in->extras);
+    int kind = ENTRY_TURN;
+    KD_TRY(ipc_get_choice(span, "kind", ENTRY_KIND_NAMES, &kind, err));
+    if (kind == ENTRY_TURN || (kind == ENTRY_PREAMBLE && log->entry_count > 0))
+        return mismatch(in, "extras", err);
+    size_t images = log->image_count;
+    KD_TRY(log_begin(log, (entry_kind)kind, err));
+    KD_TRY(add_tokens(in, span, NULL, err));
+    if (kind != ENTRY_RAW && log->image_count != images)
+        return mismatch(in, "images", err);
+    if (kind != ENTRY_PREAMBLE)
+        return 0;
+    kd_json *options;
+    KD_TRY(read_object(in, ipc_find(in->request->fields.page, "chat"), "chat", &options, err));
+    return turn_set_message(log, options, err);
+}
+
+static int check_place(const request *r, const ipc_value *page, kd_error *err) {
+    char vocabulary[VOCABULARY_NAME_BYTES];
+    page_name_vocabulary(&r->service->vocabulary, vocabulary);
+    KD_TRY(ipc_require(page, "vocabulary", err));
+    if (!ipc_is_text(ipc_find(page, "vocabulary"), vocabulary))
+        return kd_fail(err, -ENOTSUP, "the page was made with another vocabulary; its messages can still be appended");
+    size_t start;
+    KD_TRY(read_size(page, "start", &start, err));
+    if (start != r->log.length)
+        return kd_fail(err, -EINVAL, "the page starts at %zu, but the session has %zu positions", start, r->log.length);
+    return 0;
+}
+
+int page_import(request *r, kd_error *err) {
+    const ipc_value *page = r->fields.page;
+    KD_CLEANUP(import_release) import in = {.request = r};
+    KD_TRY(ipc_require(r->map, "page", err));
+    KD_TRY(check_place(r, page, err));
+    KD_TRY(input_read_ids(r, page, &in.tokens, err));
+    KD_TRY(ipc_get_array(page, "messages", &in.messages, err));
+    KD_TRY(ipc_get_array(page, "turns", &in.turns, err));
+    KD_TRY(ipc_get_array(page, "extras", &in.extras, err));
+    KD_TRY(ipc_get_array(page, "images", &in.images, err));
+    while (starts_here(&in, in.extras) || starts_here(&in, in.turns))
+        KD_TRY(starts_here(&in, in.extras) ? add_extra(&in, err) : add_turn(&in, err));
+    bool left_over =
+        in.next_token < in.tokens.count || in.messages.size || in.turns.size || in.extras.size || in.images.size;
+    return left_over ? mismatch(&in, "spans", err) : STEP_NEXT;
+}

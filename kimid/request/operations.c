@@ -1,0 +1,77 @@
+/* operations.c - what each operation takes, and the steps that it goes through. */
+#include "kimid/request/steps.h"
+
+static const step TOKENIZE[] = {{ON_WORKER, input_append}, {ON_WORKER, tokenize_run}, {0}};
+static const step DETOKENIZE[] = {{ON_WORKER, detokenize_run}, {0}};
+
+static const step EVAL[] = {
+    {ON_STORE_WITH_SESSION, session_open},
+    {ON_WORKER, input_append},
+    {ON_WORKER, eval_prepare},
+    {ON_WORKER, compute_submit},
+    {ON_WORKER, pictures_check_new},
+    {ON_WORKER, eval_finish},
+    {ON_STORE_WITH_SESSION, session_commit},
+    {0},
+};
+
+static const step GENERATE[] = {
+    {ON_STORE_WITH_SESSION, session_open},   {ON_WORKER, input_append},
+    {ON_WORKER, generate_prepare},           {ON_WORKER, compute_submit},
+    {ON_WORKER, pictures_check_new},         {ON_WORKER, generate_finish},
+    {ON_STORE_WITH_SESSION, session_commit}, {0},
+};
+
+static const step APPEND[] = {
+    {ON_STORE, session_open},
+    {ON_WORKER, input_append},
+    {ON_WORKER, pictures_check_new},
+    {ON_STORE, session_commit},
+    {0},
+};
+
+static const step IMPORT[] = {
+    {ON_STORE, session_open},
+    {ON_WORKER, page_import},
+    {ON_WORKER, pictures_check_new},
+    {ON_STORE, session_commit},
+    {0},
+};
+
+/* These never leave the store's thread, so a request sent right behind one of them finds it done. */
+static const step ROLLBACK[] = {
+    {ON_STORE, session_open}, {ON_STORE, session_rollback}, {ON_STORE, session_commit}, {0}};
+static const step CREATE[] = {{ON_STORE, session_create}, {0}};
+static const step FORK[] = {{ON_STORE, session_fork}, {0}};
+static const step DELETE[] = {{ON_STORE, session_delete}, {0}};
+static const step LIST[] = {{ON_STORE, session_list}, {0}};
+static const step GET[] = {{ON_STORE, page_get}, {0}};
+
+enum { WRITE = FIELDS_SESSION | FIELDS_GUARD | FIELDS_KEY };
+
+static const operation OPERATIONS[] = {
+    {"tokenize", FIELDS_INPUT, false, TOKENIZE},
+    {"detokenize", FIELDS_TOKENS, false, DETOKENIZE},
+    {"eval", WRITE | FIELDS_INPUT | FIELDS_EVAL, false, EVAL},
+    {"generate", WRITE | FIELDS_INPUT | FIELDS_GENERATE, false, GENERATE},
+    {"session.create", FIELDS_NAME | FIELDS_KEY, false, CREATE},
+    {"session.append", WRITE | FIELDS_INPUT, true, APPEND},
+    {"session.import", WRITE | FIELDS_IMPORT, true, IMPORT},
+    {"session.rollback", WRITE | FIELDS_CUT, true, ROLLBACK},
+    {"session.fork", WRITE | FIELDS_CUT | FIELDS_NAME, true, FORK},
+    {"session.delete", FIELDS_SESSION | FIELDS_GUARD, true, DELETE},
+    {"session.list", FIELDS_CURSOR, false, LIST},
+    {"session.get", FIELDS_SESSION | FIELDS_CURSOR | FIELDS_GET, true, GET},
+};
+
+int operation_find(const ipc_value *map, const operation **out, kd_error *err) {
+    KD_AUTO_FREE char *name = NULL;
+    KD_TRY(ipc_require(map, "op", err));
+    KD_TRY(ipc_get_string(map, "op", MAX_LABEL_BYTES, &name, err));
+    for (size_t i = 0; i < KD_LEN(OPERATIONS); i++)
+        if (strcmp(name, OPERATIONS[i].name) == 0) {
+            *out = &OPERATIONS[i];
+            return 0;
+        }
+    return kd_fail(err, -ENOTSUP, "unknown operation `%s`", name);
+}

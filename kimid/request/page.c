@@ -1,0 +1,179 @@
+/* page.c - session.get: a log in pages of whole entries. */
+#include <sodium.h>
+
+#include "kimid/request/bridge.h"
+#include "kimid/request/steps.h"
+
+#define PAGE_BYTES (2 * KD_MIB) /* a page ends with the entry that reaches this */
+#define PAGE_ENTRIES 4096
+/* A cursor is the revision, as far as it fits a double, above the index of an entry. */
+#define INDEX_BITS 28
+#define REVISION_MASK ((1U << 24) - 1)
+
+const char *const ENTRY_KIND_NAMES[] = {
+    [ENTRY_RAW] = "raw", [ENTRY_PREAMBLE] = "preamble", [ENTRY_TURN] = "turn", [ENTRY_NOTICE] = "notice", NULL};
+
+typedef struct page {
+    const session_log *log;
+    const log_entry *first, *last; /* `last` is excluded */
+    size_t start, end;
+    size_t first_image, last_image;
+    kd_buffer *files; /* for each of the log's images; one that has been put is emptied */
+} page;
+
+static void page_release(page *p) {
+    for (size_t i = 0; p->files && i < p->log->image_count; i++)
+        kd_buffer_release(&p->files[i]);
+    free(p->files);
+}
+
+void page_put_tokens(ipc_writer *w, const session_log *log, size_t start, size_t end) {
+    KD_AUTO_BUFFER ids = {0};
+    for (size_t i = log_first_image(log, start); start < end; i++) {
+        const log_image *image = i < log->image_count && log->images[i].position < end ? &log->images[i] : NULL;
+        kd_buffer_append(&ids, log->tokens + start, ((image ? image->position + 1 : end) - start) * sizeof(uint32_t));
+        start = image ? image->position + image->count : end;
+    }
+    ipc_put_bin(w, "tokens", kd_buffer_text(&ids), ids.size);
+    w->bytes.failed |= ids.failed;
+}
+
+void page_begin_span(ipc_writer *w, size_t start, size_t end) {
+    ipc_begin_map(w, NULL);
+    ipc_put_uint(w, "start", start);
+    ipc_put_uint(w, "end", end);
+}
+
+void page_begin_image(ipc_writer *w, const log_image *image) {
+    page_begin_span(w, image->position, image->position + image->count);
+    ipc_put_uint(w, "width", image->width);
+    ipc_put_uint(w, "height", image->height);
+    ipc_put_uint(w, "scaled_width", image->scaled_width);
+    ipc_put_uint(w, "scaled_height", image->scaled_height);
+}
+
+/* Takes entries, and their images' files, until the page is full. */
+static int fill(request *r, page *p, size_t index, kd_error *err) {
+    const session_log *log = p->log;
+    p->files = calloc(log->image_count + 1, sizeof *p->files);
+    if (!p->files)
+        return kd_no_memory(err);
+    if (index == log->entry_count)
+        return 0;
+    p->first = p->last = &log->entries[index];
+    p->start = p->first->start;
+    p->first_image = p->last_image = log_first_image(log, p->start);
+    size_t entries = kd_min(log->entry_count - index, PAGE_ENTRIES);
+    for (size_t bytes = 0; p->last < p->first + entries && bytes < PAGE_BYTES; p->last++) {
+        p->end = p->last->end;
+        bytes += (p->end - p->last->start) * sizeof(uint32_t) + p->last->message.size;
+        for (; p->last_image < log_first_image(log, p->end); p->last_image++) {
+            kd_buffer *file = &p->files[p->last_image];
+            if (r->fields.image_data)
+                KD_TRY(sessions_read_image(r->service->store, r->owner, &log->images[p->last_image], file, err));
+            bytes += file->size;
+        }
+    }
+    return 0;
+}
+
+static int put_message(ipc_writer *w, const page *p, const log_entry *turn, kd_error *err) {
+    KD_AUTO_JSON_DOC doc = {0};
+    kd_json *message;
+    KD_TRY(turn_parse_message(turn, &doc, &message, err));
+    size_t first = log_first_image(p->log, turn->start), next = first, last = log_first_image(p->log, turn->end);
+    for (kd_json *part = turn_first_image(message); part && next < last; part = turn_next_image(part), next++) {
+        kd_json *data = bridge_member(part, "data");
+        if (data && p->files[next].size > 0) {
+            data->kind = KD_JSON_BYTES;
+            data->text = kd_buffer_slice(&p->files[next]);
+        }
+    }
+    bridge_put_json(w, NULL, message);
+    for (size_t i = first; i < next; i++)
+        kd_buffer_release(&p->files[i]);
+    return 0;
+}
+
+static int put_messages(ipc_writer *w, const page *p, kd_error *err) {
+    ipc_begin_array(w, "messages");
+    for (const log_entry *entry = p->first; entry != p->last; entry++)
+        if (entry->kind == ENTRY_TURN)
+            KD_TRY(put_message(w, p, entry, err));
+    ipc_end(w);
+    return 0;
+}
+
+static void put_spans(ipc_writer *w, const char *key, const page *p, bool turns) {
+    ipc_begin_array(w, key);
+    for (const log_entry *entry = p->first; entry != p->last; entry++) {
+        if ((entry->kind == ENTRY_TURN) != turns)
+            continue;
+        page_begin_span(w, entry->start, entry->end);
+        if (!turns)
+            ipc_put_string(w, "kind", ENTRY_KIND_NAMES[entry->kind]);
+        if (entry->open)
+            ipc_put_bool(w, "open", true);
+        ipc_end(w);
+    }
+    ipc_end(w);
+}
+
+static void put_images(ipc_writer *w, const page *p) {
+    ipc_begin_array(w, "images");
+    for (size_t i = p->first_image; i < p->last_image; i++) {
+        page_begin_image(w, &p->log->images[i]);
+        if (p->log->images[i].raw)
+            ipc_put_bool(w, "raw", true);
+        if (p->files[i].size > 0)
+            ipc_put_bin(w, "data", p->files[i].data, p->files[i].size);
+        ipc_end(w);
+    }
+    ipc_end(w);
+}
+
+static int put_chat(ipc_writer *w, const session_log *log, kd_error *err) {
+    if (log->entry_count == 0 || log->entries[0].kind != ENTRY_PREAMBLE)
+        return 0;
+    KD_AUTO_JSON_DOC doc = {0};
+    kd_json *options;
+    KD_TRY(turn_parse_message(&log->entries[0], &doc, &options, err));
+    bridge_put_json(w, "chat", options);
+    return 0;
+}
+
+void page_name_vocabulary(const kd_digest *vocabulary, char name[VOCABULARY_NAME_BYTES]) {
+    sodium_bin2hex(name, VOCABULARY_NAME_BYTES, vocabulary->bytes, sizeof vocabulary->bytes);
+}
+
+static int put_page(ipc_writer *w, const session_info *session, const page *p, kd_error *err) {
+    char vocabulary[VOCABULARY_NAME_BYTES];
+    page_name_vocabulary(&session->vocabulary, vocabulary);
+    session_put_state(w, session);
+    ipc_put_string(w, "vocabulary", vocabulary);
+    ipc_put_uint(w, "start", p->start);
+    page_put_tokens(w, p->log, p->start, p->end);
+    KD_TRY(put_messages(w, p, err));
+    put_spans(w, "turns", p, true);
+    put_spans(w, "extras", p, false);
+    put_images(w, p);
+    return put_chat(w, p->log, err);
+}
+
+int page_get(request *r, kd_error *err) {
+    KD_TRY(sessions_find(r->service->store, r->owner, r->fields.session, &r->session, err));
+    uint64_t cursor = r->fields.cursor, revision = r->session.revision & REVISION_MASK;
+    if (cursor && cursor >> INDEX_BITS != revision)
+        return kd_fail(err, -ESTALE, "the session has changed since the last page; start again without `cursor`");
+    KD_TRY(sessions_read_log(r->service->store, &r->session, &r->log, err));
+    size_t index = cursor & ((1U << INDEX_BITS) - 1);
+    if (cursor && index >= r->log.entry_count)
+        return kd_fail(err, -EINVAL, "`cursor` is past the end of the session");
+
+    KD_CLEANUP(page_release) page p = {.log = &r->log};
+    KD_TRY(fill(r, &p, index, err));
+    KD_TRY(put_page(&r->result.fields, &r->session, &p, err));
+    if (p.last && p.last != r->log.entries + r->log.entry_count)
+        ipc_put_uint(&r->result.fields, "cursor", revision << INDEX_BITS | (uint64_t)(p.last - r->log.entries));
+    return STEP_DONE;
+}

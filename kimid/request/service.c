@@ -1,0 +1,93 @@
+#include "kimid/request/service.h"
+
+#include <string.h>
+
+#include "base/numbers.h"
+
+const char *const THINKING_EFFORTS[] = {"low", "medium", "high", "max", NULL};
+
+const kd_setting SERVICE_SETTINGS[] = {
+    {.name = "max-tokens",
+     .type = KD_SETTING_COUNT,
+     .offset = offsetof(service_settings, max_tokens),
+     .initial = "32768",
+     .help = "the length of an answer whose request gives none; 0 lets it fill the context"},
+    {.name = "thinking-effort",
+     .type = KD_SETTING_CHOICE,
+     .offset = offsetof(service_settings, thinking_effort),
+     .initial = "max",
+     .help = "the effort of a request that gives none",
+     .choices = THINKING_EFFORTS},
+    {.name = "thinking-budget",
+     .type = KD_SETTING_COUNT,
+     .offset = offsetof(service_settings, thinking_budget),
+     .initial = "0",
+     .help = "the tokens of thinking for a request that gives no budget; 0 sets no limit"},
+    {.name = "max-image-tokens",
+     .type = KD_SETTING_COUNT,
+     .offset = offsetof(service_settings, max_image_tokens),
+     .initial = "0",
+     .help = "shrink each image to so many positions; 0 leaves it to the checkpoint's own limit"},
+    {.name = "workers",
+     .type = KD_SETTING_COUNT,
+     .offset = offsetof(service_settings, workers),
+     .initial = "3",
+     .help = "threads that tokenize and decode images",
+     .least = 1,
+     .most = 256},
+    {0},
+};
+
+static int read_tokenizer(service *s, const char *folder, kd_error *err) {
+    KD_TRY(tokenizer_load(folder, &s->tokenizer, err));
+    if (tokenizer_size(s->tokenizer) != s->config->vocab)
+        return kd_fail(err, -EINVAL, "%s/tiktoken.model makes %zu token ids, but config.json's vocab_size is %zu",
+                       folder, tokenizer_size(s->tokenizer), s->config->vocab);
+    s->vocabulary = tokenizer_digest(s->tokenizer);
+    if (strcmp(THINKING_EFFORTS[s->settings.thinking_effort], "medium") == 0 && s->config->type == MODEL_K3)
+        return kd_fail(err, -EINVAL, "--thinking-effort: Kimi K3 knows low, high and max, but not medium");
+    return 0;
+}
+
+static int read_image_config(service *s, const char *folder, kd_error *err) {
+    if (tokenizer_image_id(s->tokenizer) != s->config->image_placeholder)
+        return kd_fail(err, -EINVAL, "%s: config.json and tokenizer_config.json name different image placeholders",
+                       folder);
+    KD_TRY(image_config_read(folder, s->config->vision.patch, &s->images, err));
+    s->image_tokens = image_max_tokens(&s->images);
+    if (s->settings.max_image_tokens)
+        s->image_tokens = kd_min(s->image_tokens, s->settings.max_image_tokens);
+    return 0;
+}
+
+int service_new(const service_settings *settings, const model *m, const char *folder, service **out, kd_error *err) {
+    KD_AUTO(service) *s = calloc(1, sizeof *s);
+    if (!s)
+        return kd_no_memory(err);
+    pthread_mutex_init(&s->writers_lock, NULL);
+    s->settings = *settings;
+    s->config = &m->config;
+    s->context = m->budget.context;
+    KD_TRY(read_tokenizer(s, folder, err));
+    if (m->config.vision.present)
+        KD_TRY(read_image_config(s, folder, err));
+    *out = KD_MOVE(s);
+    return 0;
+}
+
+int service_start(service *s, engine *e, store *st, kd_error *err) {
+    s->engine = e;
+    s->store = st;
+    KD_TRY(workers_start("kimid-worker", s->settings.workers, &s->workers, err));
+    return workers_start("kimid-store", 1, &s->store_thread, err);
+}
+
+void service_free(service *s) {
+    if (!s)
+        return;
+    workers_stop(s->workers);
+    workers_stop(s->store_thread);
+    tokenizer_free(s->tokenizer);
+    pthread_mutex_destroy(&s->writers_lock);
+    free(s);
+}

@@ -1,0 +1,45 @@
+/* service.h - what all requests share: the model with its tokenizer, the engine, the store, and the threads. */
+#pragma once
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+#include "kimid/engine/engine.h"
+#include "kimid/image/image.h"
+#include "kimid/request/workers.h"
+#include "kimid/store/store.h"
+#include "kimid/text/tokenizer.h"
+
+typedef struct service_settings {
+    size_t max_tokens;      /* 0 means until the context is full */
+    size_t thinking_budget; /* 0 means no limit */
+    int thinking_effort;    /* an index in THINKING_EFFORTS */
+    size_t max_image_tokens;
+    size_t workers;
+} service_settings;
+extern const kd_setting SERVICE_SETTINGS[];
+extern const char *const THINKING_EFFORTS[];
+
+/* Read-only once started, but for its last three members. */
+typedef struct service {
+    service_settings settings;
+    const model_config *config;
+    tokenizer *tokenizer;
+    kd_digest vocabulary;
+    image_config images;
+    size_t image_tokens; /* the most for one image; 0 for a model that takes none */
+    size_t context;
+    engine *engine; /* borrowed */
+    store *store;   /* borrowed; only for work on store_thread */
+    workers *workers, *store_thread;
+    pthread_mutex_t writers_lock;
+    struct request *writers; /* the one writer of each session that has one */
+    atomic_size_t images_decoded;
+} service;
+
+/* Reads the text and image files of the checkpoint in `folder`, so it can refuse one before any weight is loaded. */
+int service_new(const service_settings *settings, const model *m, const char *folder, service **out, kd_error *err);
+int service_start(service *s, engine *e, store *st, kd_error *err);
+/* Once every request has ended. */
+void service_free(service *s);
+KD_DEFINE_AUTO(service, service_free)

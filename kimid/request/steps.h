@@ -1,0 +1,179 @@
+/* steps.h - a request from the inside. Its operation (operations.c) is a list of steps, each for one kind of thread.
+ * One thread has the request at a time, so only what `lock` and the service's `writers_lock` guard is shared. */
+#pragma once
+
+#include "base/json/json.h"
+#include "kimid/request/fields.h"
+#include "kimid/request/request.h"
+#include "kimid/store/sessions.h"
+
+/* What a step returns, besides a negative errno. */
+typedef enum step_outcome {
+    STEP_NEXT,
+    STEP_YIELD,  /* go on at request.next_step, once others have had the thread */
+    STEP_PARKED, /* another thread has the request now, and will call request_continue: touch it no more */
+    STEP_DONE,   /* the result is complete */
+} step_outcome;
+
+typedef enum step_place {
+    ON_WORKER,
+    ON_STORE,
+    ON_STORE_WITH_SESSION, /* skipped by a request that names none */
+} step_place;
+
+typedef struct step {
+    step_place place;
+    int (*run)(request *r, kd_error *err);
+} step;
+
+typedef struct operation {
+    const char *name;
+    unsigned groups; /* of fields */
+    bool needs_session;
+    const step *steps; /* ends with a zeroed one */
+} operation;
+
+int operation_find(const ipc_value *map, const operation **out, kd_error *err);
+
+/* The decoding of one image, which goes on beside the engine's hold on the request. */
+typedef struct image_supply {
+    work work;
+    size_t index;
+    kd_buffer file; /* if it comes from the store */
+    kd_error failure;
+} image_supply;
+
+struct request {
+    service *service;
+    request_origin origin;
+    const operation *op;
+    const ipc_value *map;
+    request_fields fields;
+    session_owner owner;
+
+    work work;
+    const step *next_step;
+    bool begun;
+    bool keeping;     /* it has been cancelled, but goes on to commit what it has */
+    kd_error failure; /* what it ends with, if `code` is not 0 */
+    request_reply result;
+
+    pthread_mutex_t lock;
+    const char *cancelled; /* why */
+    bool keep, awaits_reader, in_engine, supplying;
+    engine_task_id task_id;
+
+    session_log log;
+    session_info session;
+    bool writes;   /* it is its session's writer */
+    bool repeated; /* its key has been used, and `result` is that of the first write */
+    request *heir; /* waits for this writer to finish being cancelled */
+    request *prev, *next;
+
+    engine_image *images; /* the log's, for the engine; their pixels are ours */
+    image_supply supply;
+    size_t checked_images;
+
+    engine_task task;
+    size_t *turn_ends;
+    engine_usage usage;
+    bool evaluated; /* the whole context has been through the model */
+    double started, first_output;
+    struct evaluation *evaluation;
+    struct generation *generation;
+};
+
+/* request.c */
+/* Goes on at r->next_step, or ends the request if r->failure is set. */
+void request_continue(request *r);
+/* The reason, or NULL if it has not been cancelled. */
+const char *request_cancelled(request *r);
+/* Sends and releases an event, from the engine's thread. A failure shows as ENGINE_STOP, and in r->failure. */
+engine_flow request_emit(request *r, request_reply *event);
+
+/* input.c */
+/* What `tokenize` may count, and where encoding gives up on finding out by how much a prompt is too long. */
+#define INPUT_MAX_TOKENS ((size_t)1 << 23)
+bool input_is_given(const request *r);
+/* Adds the request's input to its log. */
+int input_append(request *r, kd_error *err);
+int input_check_length(const request *r, size_t added, kd_error *err);
+int input_read_ids(const request *r, const ipc_value *map, token_list *out, kd_error *err);
+/* Adds to the last entry. Each placeholder becomes the next of `images`, which the caller has counted. */
+int input_add_tokens(request *r, const uint32_t *ids, size_t count, const log_image **images, kd_error *err);
+
+/* conversation.c */
+int conversation_append(request *r, kd_error *err);
+
+/* turn.c */
+int turn_parse_message(const log_entry *entry, kd_json_doc *doc, kd_json **out, kd_error *err);
+int turn_set_message(session_log *log, const kd_json *message, kd_error *err);
+bool turn_is_assistants(const kd_json *message);
+/* A message's first image part, and the one after `part`; NULL at the end. */
+kd_json *turn_first_image(const kd_json *message);
+kd_json *turn_next_image(kd_json *part);
+/* Makes the last turn's message agree with its tokens, after they were cut or continued. */
+int turn_reread_last(request *r, kd_error *err);
+
+/* pictures.c */
+int pictures_check_support(const request *r, kd_error *err);
+/* `given` is bytes, or an object with `data`, and for raw pixels `width` and `height`.
+ * `scaled` is NULL for a new image, which takes its size from the caps. */
+int picture_measure(const request *r, const kd_json *given, const image_size *scaled, log_image *out, kd_error *err);
+/* Lists the log's images for the engine, without their pixels. */
+int pictures_list(request *r, kd_error *err);
+/* Gives an image its pixels on other threads, which then call compute_supplied. */
+void pictures_supply(request *r, size_t index);
+/* Decodes what is about to be committed and has not been through the model, so that no log holds a damaged file. */
+int pictures_check_new(request *r, kd_error *err);
+void pictures_release(request *r);
+
+/* compute.c */
+/* Fills in r->task from the log. The caller adds what it wants computed, and a sink made with the next three. */
+int compute_prepare(request *r, kd_error *err);
+void compute_progress(void *context, size_t done, size_t total);
+void compute_need_pixels(void *context, size_t image);
+void compute_finished(void *context, const engine_usage *usage, const kd_error *failure);
+int compute_submit(request *r, kd_error *err);
+void compute_supplied(request *r);
+void compute_note_output(request *r);
+void compute_put_usage(request *r);
+
+/* eval.c, generate.c, tokenize.c */
+int eval_prepare(request *r, kd_error *err);
+int eval_finish(request *r, kd_error *err);
+void evaluation_free(struct evaluation *e);
+int generate_prepare(request *r, kd_error *err);
+int generate_finish(request *r, kd_error *err);
+void generation_free(struct generation *g);
+int tokenize_run(request *r, kd_error *err);
+int detokenize_run(request *r, kd_error *err);
+
+/* writers.c */
+/* Makes `r` its session's writer; STEP_PARKED if it must wait, and then repeats its step. */
+int writers_claim(request *r, kd_error *err);
+void writers_leave(request *r);
+void writers_cancel(service *s, const session_info *session, const char *why);
+
+/* session.c */
+/* Finds the session and reads its log. A repeated key ends the request here, with the first result. */
+int session_open(request *r, kd_error *err);
+int session_commit(request *r, kd_error *err);
+int session_create(request *r, kd_error *err);
+int session_fork(request *r, kd_error *err);
+int session_rollback(request *r, kd_error *err);
+int session_delete(request *r, kd_error *err);
+int session_list(request *r, kd_error *err);
+void session_put_state(ipc_writer *w, const session_info *session);
+
+/* page.c, import.c */
+extern const char *const ENTRY_KIND_NAMES[];
+enum { VOCABULARY_NAME_BYTES = 2 * sizeof(kd_digest) + 1 };
+void page_name_vocabulary(const kd_digest *vocabulary, char name[VOCABULARY_NAME_BYTES]);
+/* Puts the ids of positions `start` to `end`, with one placeholder for each image, as `tokens`. */
+void page_put_tokens(ipc_writer *w, const session_log *log, size_t start, size_t end);
+/* These leave a map open. */
+void page_begin_span(ipc_writer *w, size_t start, size_t end);
+void page_begin_image(ipc_writer *w, const log_image *image);
+int page_get(request *r, kd_error *err);
+int page_import(request *r, kd_error *err);

@@ -1,0 +1,40 @@
+/* tokenize.c - between input and token ids, without the model. */
+#include "kimid/request/steps.h"
+
+#define MAX_TEXT_BYTES (64 * KD_MIB)
+
+int tokenize_run(request *r, kd_error *err) {
+    (void)err;
+    const session_log *log = &r->log;
+    ipc_writer *w = &r->result.fields;
+    page_put_tokens(w, log, 0, log->length);
+    ipc_put_uint(w, "length", log->length);
+    ipc_begin_array(w, "turns");
+    for (size_t i = 0; i < log->entry_count; i++)
+        if (log->entries[i].kind == ENTRY_TURN && !log->entries[i].open) {
+            page_begin_span(w, log->entries[i].start, log->entries[i].end);
+            ipc_end(w);
+        }
+    ipc_end(w);
+    ipc_begin_array(w, "images");
+    for (size_t i = 0; i < log->image_count; i++) {
+        page_begin_image(w, &log->images[i]);
+        ipc_end(w);
+    }
+    ipc_end(w);
+    return STEP_DONE;
+}
+
+int detokenize_run(request *r, kd_error *err) {
+    KD_AUTO_TOKENS tokens = {0};
+    KD_TRY(input_read_ids(r, r->map, &tokens, err));
+    size_t bytes = 0;
+    for (size_t i = 0; i < tokens.count; i++)
+        bytes += tokenizer_bytes(r->service->tokenizer, tokens.ids[i]).size;
+    if (bytes > MAX_TEXT_BYTES)
+        return kd_fail(err, -E2BIG, "the text would have %zu bytes, and the limit is %zu", bytes, MAX_TEXT_BYTES);
+    KD_AUTO_BUFFER text = {0};
+    KD_TRY(tokenizer_decode(r->service->tokenizer, tokens.ids, tokens.count, &text, err));
+    ipc_put_text(&r->result.fields, "text", kd_buffer_text(&text), text.size);
+    return STEP_DONE;
+}

@@ -1,0 +1,130 @@
+/* turn.c - the message of a turn in a log. The tokens are the truth, so a turn that was cut is read again. */
+#include <sodium.h>
+
+#include "kimid/request/bridge.h"
+#include "kimid/request/steps.h"
+#include "kimid/text/reply.h"
+
+int turn_parse_message(const log_entry *entry, kd_json_doc *doc, kd_json **out, kd_error *err) {
+    return kd_json_parse(doc, kd_buffer_slice(&entry->message), KD_JSON_STRICT, out, err);
+}
+
+int turn_set_message(session_log *log, const kd_json *message, kd_error *err) {
+    KD_AUTO_BUFFER text = {0};
+    kd_json_write(&text, message, KD_JSON_COMPACT);
+    return text.failed ? kd_no_memory(err) : log_set_message(log, kd_buffer_slice(&text), err);
+}
+
+bool turn_is_assistants(const kd_json *message) {
+    return kd_json_is_text(kd_json_get(message, "role"), "assistant");
+}
+
+static kd_json *image_from(kd_json *part) {
+    while (part && !kd_json_is_text(kd_json_get(part, "type"), "image") &&
+           !kd_json_is_text(kd_json_get(part, "type"), "image_url"))
+        part = part->next;
+    return part;
+}
+
+kd_json *turn_first_image(const kd_json *message) {
+    const kd_json *content = kd_json_get(message, "content");
+    return kd_json_is(content, KD_JSON_ARRAY) ? image_from(content->first) : NULL;
+}
+
+kd_json *turn_next_image(kd_json *part) {
+    return image_from(part->next);
+}
+
+static int reread_reply(request *r, kd_json_doc *doc, kd_json **out, kd_error *err) {
+    log_entry *turn = log_edit_last(&r->log);
+    while (turn->call_seed == 0)
+        randombytes_buf(&turn->call_seed, sizeof turn->call_seed);
+    reply_options options = {
+        .turn = r->log.tokens + turn->start,
+        .turn_length = turn->end - turn->start,
+        .thinking_budget = SIZE_MAX,
+        .call_seed = turn->call_seed,
+    };
+    KD_AUTO(reply) *parsed = NULL;
+    KD_TRY(reply_new(r->service->tokenizer, &options, &parsed, err));
+    KD_TRY(reply_end(parsed, err));
+    *out = reply_message(parsed, doc);
+    return 0;
+}
+
+static size_t next_special(const request *r, size_t position) {
+    while (position < r->log.length && !tokenizer_is_special(r->service->tokenizer, r->log.tokens[position]))
+        position++;
+    return position;
+}
+
+static kd_json *add_part(kd_json_doc *doc, kd_json *parts, const char *type) {
+    kd_json *part = kd_json_append(parts, kd_json_new(doc, KD_JSON_OBJECT));
+    kd_json_put(doc, part, kd_slice_of("type"), kd_json_new_string(doc, kd_slice_of(type)));
+    return part;
+}
+
+static void add_image_part(kd_json_doc *doc, kd_json *parts, const log_image *image) {
+    kd_json *part = add_part(doc, parts, "image");
+    kd_json_put(doc, part, kd_slice_of("data"), kd_json_new(doc, KD_JSON_NULL));
+    if (!image->raw)
+        return;
+    kd_json_put(doc, part, kd_slice_of("width"), kd_json_new_uint(doc, image->width));
+    kd_json_put(doc, part, kd_slice_of("height"), kd_json_new_uint(doc, image->height));
+}
+
+static int add_text_part(const request *r, size_t start, size_t end, kd_json_doc *doc, kd_json *parts, kd_error *err) {
+    if (start >= end)
+        return 0;
+    KD_AUTO_BUFFER text = {0};
+    KD_TRY(tokenizer_decode(r->service->tokenizer, r->log.tokens + start, end - start, &text, err));
+    kd_json_put(doc, add_part(doc, parts, "text"), kd_slice_of("text"),
+                kd_json_new_string(doc, kd_buffer_slice(&text)));
+    return 0;
+}
+
+/* In both formats, a turn that is not the assistant's is a header between two special tokens, and then text up to the
+ * next one. Only an image interrupts it: three special tokens, with a label and the placeholders between them. */
+static int reread_content(const request *r, kd_json_doc *doc, kd_json **out, kd_error *err) {
+    const session_log *log = &r->log;
+    size_t start = next_special(r, log_last(log)->start + 1) + 1;
+    kd_json *parts = kd_json_new(doc, KD_JSON_ARRAY);
+    for (size_t i = log_first_image(log, start);; i++) {
+        KD_TRY(add_text_part(r, start, next_special(r, start), doc, parts, err));
+        if (i == log->image_count)
+            break;
+        add_image_part(doc, parts, &log->images[i]);
+        start = log->images[i].position + log->images[i].count + 1;
+    }
+    KD_TRY(kd_json_doc_check(doc, err));
+    if (log_first_image(log, log_last(log)->start) < log->image_count)
+        *out = parts;
+    else
+        *out = kd_json_new_string(doc, parts->first ? kd_json_get(parts->first, "text")->text : kd_slice_of(""));
+    return 0;
+}
+
+static kd_json *with_content(kd_json_doc *doc, kd_json *message, kd_json *content) {
+    kd_json *changed = kd_json_new(doc, KD_JSON_OBJECT);
+    for (kd_json *member = message->first, *next; member; member = next) {
+        next = KD_MOVE(member->next);
+        if (!kd_slice_is(member->key, "content"))
+            kd_json_put(doc, changed, member->key, member);
+    }
+    kd_json_put(doc, changed, kd_slice_of("content"), content);
+    return changed;
+}
+
+int turn_reread_last(request *r, kd_error *err) {
+    KD_AUTO_JSON_DOC doc = {0};
+    kd_json *message, *content;
+    KD_TRY(turn_parse_message(log_last(&r->log), &doc, &message, err));
+    if (turn_is_assistants(message)) {
+        KD_TRY(reread_reply(r, &doc, &message, err));
+    } else {
+        KD_TRY(reread_content(r, &doc, &content, err));
+        message = with_content(&doc, message, content);
+    }
+    KD_TRY(kd_json_doc_check(&doc, err));
+    return turn_set_message(&r->log, message, err);
+}

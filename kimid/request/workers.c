@@ -1,0 +1,119 @@
+#include "kimid/request/workers.h"
+
+#include <pthread.h>
+#include <stdbool.h>
+#include <stdlib.h>
+#include <string.h>
+#include <utlist.h>
+
+#include "base/numbers.h"
+
+typedef struct worker {
+    workers *pool;
+    pthread_t thread;
+    bool busy;
+    uint64_t lane;
+} worker;
+
+struct workers {
+    pthread_mutex_t lock;
+    pthread_cond_t wake;
+    work *lanes; /* the first work of each, in the order of their turns */
+    bool stopping;
+    size_t count;
+    worker threads[];
+};
+
+static bool lane_may_start(const workers *pool, uint64_t lane) {
+    size_t running = 0;
+    for (size_t i = 0; i < pool->count; i++)
+        running += pool->threads[i].busy && pool->threads[i].lane == lane;
+    return running < kd_max(pool->count - 1, 1);
+}
+
+static work *take(workers *pool) {
+    work *first = pool->lanes;
+    while (first && !lane_may_start(pool, first->lane))
+        first = first->next;
+    if (!first)
+        return NULL;
+    DL_DELETE(pool->lanes, first);
+    work *second = first->rest;
+    if (second) {
+        DL_DELETE(first->rest, second);
+        second->rest = first->rest;
+        DL_APPEND(pool->lanes, second);
+    }
+    return first;
+}
+
+static void *serve(void *argument) {
+    worker *self = argument;
+    workers *pool = self->pool;
+    pthread_mutex_lock(&pool->lock);
+    for (;;) {
+        work *w = take(pool);
+        if (w) {
+            self->busy = true;
+            self->lane = w->lane;
+            pthread_mutex_unlock(&pool->lock);
+            w->run(w->context);
+            pthread_mutex_lock(&pool->lock);
+            self->busy = false;
+        } else if (pool->stopping) {
+            break;
+        } else {
+            pthread_cond_wait(&pool->wake, &pool->lock);
+        }
+    }
+    pthread_mutex_unlock(&pool->lock);
+    return NULL;
+}
+
+void workers_post(workers *pool, work *w) {
+    pthread_mutex_lock(&pool->lock);
+    work *first;
+    DL_SEARCH_SCALAR(pool->lanes, first, lane, w->lane);
+    w->rest = NULL;
+    if (first)
+        DL_APPEND(first->rest, w);
+    else
+        DL_APPEND(pool->lanes, w);
+    pthread_cond_signal(&pool->wake);
+    pthread_mutex_unlock(&pool->lock);
+}
+
+int workers_start(const char *name, size_t threads, workers **out, kd_error *err) {
+    workers *pool = calloc(1, sizeof *pool + threads * sizeof(worker));
+    if (!pool)
+        return kd_no_memory(err);
+    pthread_mutex_init(&pool->lock, NULL);
+    pthread_cond_init(&pool->wake, NULL);
+    for (size_t i = 0; i < threads; i++) {
+        worker *self = &pool->threads[i];
+        self->pool = pool;
+        int failure = pthread_create(&self->thread, NULL, serve, self);
+        if (failure) {
+            workers_stop(pool);
+            return kd_fail(err, -failure, "cannot start a thread: %s", strerror(failure));
+        }
+        pthread_setname_np(self->thread, name);
+        pool->count++;
+    }
+    *out = pool;
+    return 0;
+}
+
+void workers_stop(workers *pool) {
+    if (!pool)
+        return;
+    pthread_mutex_lock(&pool->lock);
+    pool->stopping = true;
+    pthread_cond_broadcast(&pool->wake);
+    pthread_mutex_unlock(&pool->lock);
+    for (size_t i = 0; i < pool->count; i++)
+        pthread_join(pool->threads[i].thread, NULL);
+    pthread_cond_destroy(&pool->wake);
+    pthread_mutex_destroy(&pool->lock);
+    free(pool);
+}
