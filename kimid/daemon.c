@@ -1,0 +1,102 @@
+#include "kimid/daemon.h"
+
+#include <signal.h>
+#include <sodium.h>
+
+#include "base/clock.h"
+#include "base/log.h"
+
+typedef struct rooms {
+    const daemon_settings *settings;
+    double started;
+    listeners *sockets;
+    store *store;
+    loader *loader;
+    server *server;
+    service *service;
+    engine *engine;
+    kd_error failure; /* of loading */
+} rooms;
+
+static void rooms_close(rooms *d) {
+    if (d->server)
+        server_stop(d->server);
+    service_free(d->service);
+    if (d->engine)
+        engine_stop(d->engine);
+    server_free(d->server);
+    loader_free(d->loader);
+    store_close(d->store);
+    listeners_close(d->sockets);
+}
+
+static void log_plan(const loader *l) {
+    KD_AUTO_BUFFER plan = {0};
+    loader_plan_text(l, &plan);
+    for (char *rest = plan.data, *line; (line = strsep(&rest, "\n"));)
+        if (*line)
+            kd_log(KD_INFO, "%s", line);
+}
+
+/* Whatever can be refused is refused here, before the long wait for the weights. */
+static int open_rooms(rooms *d, kd_error *err) {
+    const daemon_settings *settings = d->settings;
+    KD_TRY(listeners_open(settings->server.socket, settings->server.socket_group, &d->sockets, err));
+    KD_TRY(store_open(&settings->store, &d->store, err));
+    KD_TRY(loader_open(&settings->load, &d->loader, err));
+    KD_TRY(service_new(&settings->service, loader_model(d->loader), loader_folder(d->loader), &d->service, err));
+    log_plan(d->loader);
+    return server_start(&settings->server, d->sockets, d->loader, &d->server, err);
+}
+
+static int get_ready(rooms *d, kd_error *err) {
+    KD_TRY(loader_load(d->loader, err));
+    KD_TRY(engine_start(loader_model(d->loader), &d->settings->engine, &d->engine, err));
+    KD_TRY(service_start(d->service, d->engine, d->store, err));
+    server_ready(d->server, d->service);
+    kd_log(KD_INFO, "ready at %s after %.2f s", d->sockets->path, kd_now() - d->started);
+    return 0;
+}
+
+static void *load(void *context) {
+    rooms *d = context;
+    kd_error err;
+    int result = get_ready(d, &err);
+    if (result < 0 && result != -ECANCELED) {
+        d->failure = err;
+        kill(getpid(), SIGTERM);
+    }
+    return NULL;
+}
+
+/* Every thread inherits the mask, so the signals reach only sigwait. A failed write is an error, not a death. */
+static sigset_t take_signals(void) {
+    sigset_t stops;
+    sigemptyset(&stops);
+    sigaddset(&stops, SIGTERM);
+    sigaddset(&stops, SIGINT);
+    pthread_sigmask(SIG_BLOCK, &stops, NULL);
+    signal(SIGPIPE, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN);
+    return stops;
+}
+
+int daemon_run(const daemon_settings *settings, kd_error *err) {
+    sigset_t stops = take_signals();
+    if (sodium_init() < 0)
+        return kd_fail(err, -EIO, "cannot start libsodium");
+    KD_CLEANUP(rooms_close) rooms d = {.settings = settings, .started = kd_now()};
+    KD_TRY(open_rooms(&d, err));
+
+    pthread_t loading;
+    int failure = pthread_create(&loading, NULL, load, &d);
+    if (failure)
+        return kd_fail(err, -failure, "cannot start a thread: %s", strerror(failure));
+    sigwait(&stops, &(int){0});
+    loader_stop(d.loader);
+    pthread_join(loading, NULL);
+    if (d.failure.code == 0)
+        kd_log(KD_INFO, "stopping");
+    *err = d.failure;
+    return d.failure.code;
+}

@@ -1,0 +1,15 @@
+/* daemon.h - the life of the daemon: it puts the rooms together, serves until a signal, and takes them apart. */
+#pragma once
+
+#include "kimid/server/server.h"
+
+typedef struct daemon_settings {
+    load_settings load;
+    server_settings server;
+    service_settings service;
+    engine_settings engine;
+    store_settings store;
+} daemon_settings;
+
+/* Returns 0 after SIGTERM or SIGINT. Call it before any other thread exists. */
+int daemon_run(const daemon_settings *settings, kd_error *err);

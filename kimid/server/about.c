@@ -1,0 +1,164 @@
+#include "kimid/server/about.h"
+
+#include <sodium.h>
+
+static void put_progress(loader *l, ipc_writer *w) {
+    load_progress progress = loader_progress(l);
+    ipc_begin_map(w, "progress");
+    ipc_put_string(w, "stage", progress.stage);
+    ipc_put_uint(w, "done", progress.done);
+    ipc_put_uint(w, "total", progress.total);
+    ipc_end(w);
+}
+
+static void put_model(const model *m, ipc_writer *w) {
+    char fingerprint[2 * sizeof m->fingerprint + 1];
+    sodium_bin2hex(fingerprint, sizeof fingerprint, m->fingerprint.bytes, sizeof m->fingerprint);
+    ipc_put_string(w, "model_type", model_type_name(m->config.type));
+    ipc_put_string(w, "backend", m->backend->name);
+    ipc_put_string(w, "quant", MODEL_QUANT_NAMES[m->quant]);
+    ipc_put_string(w, "fingerprint", fingerprint);
+}
+
+static void put_features(const about *a, const model_config *config, ipc_writer *w) {
+    ipc_begin_array(w, "features");
+    ipc_put_string(w, NULL, "sessions");
+    if (config->vision.present)
+        ipc_put_string(w, NULL, "images");
+    if (config->type != MODEL_LINEAR)
+        ipc_put_string(w, NULL, "thinking");
+    if (a->has_shm)
+        ipc_put_string(w, NULL, "shm");
+    ipc_end(w);
+}
+
+static void put_limits(const about *a, ipc_writer *w) {
+    ipc_begin_map(w, "limits");
+    ipc_put_uint(w, "frame_bytes", a->settings->max_frame);
+    ipc_put_uint(w, "requests", a->settings->max_requests);
+    if (a->service) {
+        ipc_put_uint(w, "context", a->service->context);
+        ipc_put_uint(w, "vocabulary", a->service->config->vocab);
+        ipc_put_uint(w, "hidden", a->service->config->hidden);
+        ipc_put_uint(w, "image_tokens", a->service->image_tokens);
+    }
+    ipc_end(w);
+}
+
+void about_put_hello(const about *a, ipc_writer *w) {
+    const model *m = loader_model(a->loader);
+    ipc_put_uint(w, "protocol", IPC_PROTOCOL);
+    ipc_put_string(w, "version", KIMID_VERSION);
+    ipc_put_string(w, "instance", a->instance);
+    ipc_put_string(w, "state", a->service ? "ready" : "loading");
+    if (!a->service)
+        put_progress(a->loader, w);
+    ipc_put_string(w, "model", loader_name(a->loader));
+    put_model(m, w);
+    put_features(a, &m->config, w);
+    put_limits(a, w);
+}
+
+static void put_json(ipc_writer *w, const char *key, json_t *value) {
+    const char *name;
+    json_t *member;
+    size_t index;
+    if (json_is_object(value)) {
+        ipc_begin_map(w, key);
+        json_object_foreach (value, name, member)
+            put_json(w, name, member);
+        ipc_end(w);
+    } else if (json_is_array(value)) {
+        ipc_begin_array(w, key);
+        json_array_foreach (value, index, member)
+            put_json(w, NULL, member);
+        ipc_end(w);
+    } else if (json_is_integer(value)) {
+        ipc_put_int(w, key, json_integer_value(value));
+    } else if (json_is_real(value)) {
+        ipc_put_number(w, key, json_real_value(value));
+    } else if (json_is_boolean(value)) {
+        ipc_put_bool(w, key, json_is_true(value));
+    } else {
+        ipc_put_string(w, key, json_string_value(value));
+    }
+}
+
+typedef struct counter {
+    const char *name;
+    size_t value;
+} counter;
+
+static void put_counters(ipc_writer *w, const counter *counters, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        ipc_put_uint(w, counters[i].name, counters[i].value);
+}
+
+static void put_engine(engine *e, ipc_writer *w) {
+    engine_status s;
+    engine_read_status(e, &s);
+    const counter counters[] = {
+        {"queued", s.queued},
+        {"running", s.running},
+        {"held", s.held},
+        {"background", s.background},
+        {"state_limit_bytes", s.state_limit},
+        {"state_used_bytes", s.state_used},
+        {"state_reserved_bytes", s.state_reserved},
+        {"page_bytes", s.page_bytes},
+        {"journal_bytes", s.journal_bytes},
+        {"snapshot_bytes", s.snapshot_bytes},
+        {"image_bytes", s.image_bytes},
+        {"disk_used_bytes", s.disk_used},
+        {"disk_written_today_bytes", s.disk_written_today},
+        {"computed", s.computed},
+        {"reused", s.reused},
+        {"replayed", s.replayed},
+        {"generated", s.generated},
+        {"finished", s.finished},
+        {"failed", s.failed},
+        {"cancelled", s.cancelled},
+        {"refused", s.refused},
+        {"preempted", s.preempted},
+        {"images_encoded", s.images_encoded},
+        {"files_loaded", s.files_loaded},
+        {"files_dropped", s.files_dropped},
+    };
+    ipc_begin_map(w, "engine");
+    put_counters(w, counters, KD_LEN(counters));
+    ipc_put_number(w, "prompt_speed", s.prompt_speed);
+    ipc_put_number(w, "decode_speed", s.decode_speed);
+    ipc_end(w);
+}
+
+static void put_store(store *s, ipc_writer *w) {
+    store_totals totals = store_read_totals(s);
+    ipc_begin_map(w, "store");
+    ipc_put_uint(w, "sessions", totals.sessions);
+    ipc_put_uint(w, "bytes", totals.bytes);
+    ipc_end(w);
+}
+
+static void put_server(const about *a, const server_counts *counts, ipc_writer *w) {
+    const counter counters[] = {
+        {"connections", counts->connections},     {"requests", counts->requests},
+        {"request_bytes", counts->request_bytes}, {"shared_memory_bytes", counts->shared_memory_bytes},
+        {"received", counts->received},           {"images_decoded", a->service ? a->service->images_decoded : 0},
+    };
+    ipc_begin_map(w, "server");
+    put_counters(w, counters, KD_LEN(counters));
+    ipc_end(w);
+}
+
+void about_put_status(const about *a, const server_counts *counts, ipc_writer *w) {
+    about_put_hello(a, w);
+    ipc_put_number(w, "uptime", counts->uptime);
+    json_auto_t *plan = loader_plan_json(a->loader), *memory = loader_status_json(a->loader);
+    put_json(w, "plan", plan);
+    put_json(w, "memory", memory);
+    put_server(a, counts, w);
+    if (a->service) {
+        put_engine(a->service->engine, w);
+        put_store(a->service->store, w);
+    }
+}

@@ -1,0 +1,241 @@
+#include "kimid/server/router.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <sys/resource.h>
+
+#include "base/log.h"
+#include "base/numbers.h"
+
+#define ZAP_ENDPOINT "inproc://zeromq.zap.01"
+#define MONITOR_ENDPOINT "inproc://monitor"
+#define QUEUED_FRAMES 16 /* each way, for each peer */
+#define LINGER_MS 300
+#define MAX_DESCRIPTORS ((size_t)1 << 20)
+
+struct router {
+    void *context, *socket, *zap, *monitor;
+    uint64_t admitted, closings;
+    size_t peers, max_peers;
+    uint64_t *admitted_at_closing; /* by descriptor */
+    size_t descriptors;
+};
+
+static int fail(kd_error *err, const char *what) {
+    return kd_fail(err, -EIO, "cannot %s: %s", what, zmq_strerror(zmq_errno()));
+}
+
+static bool set_int(void *socket, int option, int value) {
+    return zmq_setsockopt(socket, option, &value, sizeof value) == 0;
+}
+
+static int get_int(void *socket, int option) {
+    int value = 0;
+    zmq_getsockopt(socket, option, &value, &(size_t){sizeof value});
+    return value;
+}
+
+static bool has_more(void *socket) {
+    return get_int(socket, ZMQ_RCVMORE);
+}
+
+static void skip_rest(void *socket) {
+    while (has_more(socket) && zmq_recv(socket, NULL, 0, ZMQ_DONTWAIT) >= 0) {
+    }
+}
+
+/* Connections */
+
+static void read_monitor(router *r) {
+    struct __attribute__((packed)) {
+        uint16_t kind;
+        uint32_t fd;
+    } event;
+    while (zmq_recv(r->monitor, &event, sizeof event, ZMQ_DONTWAIT) == sizeof event) {
+        skip_rest(r->monitor);
+        if (event.kind == ZMQ_EVENT_ACCEPTED) {
+            r->peers++;
+        } else if (event.kind == ZMQ_EVENT_DISCONNECTED && event.fd < r->descriptors) {
+            r->admitted_at_closing[event.fd] = r->admitted;
+            r->peers--;
+            r->closings++;
+        }
+    }
+}
+
+bool router_is_gone(const router *r, const peer *p) {
+    return r->admitted_at_closing[p->fd] >= p->number;
+}
+
+uint64_t router_closings(const router *r) {
+    return r->closings;
+}
+
+size_t router_peer_count(const router *r) {
+    return r->peers;
+}
+
+/* The address is "localhost:UID:GID:PID", from SO_PEERCRED. */
+static bool parse_uid(char *address, uintmax_t *uid) {
+    char *field = NULL, *end = NULL;
+    for (int i = 0; i < 3; i++) {
+        field = strrchr(address, ':');
+        if (!field)
+            return false;
+        *field = '\0';
+    }
+    *uid = strtoumax(field + 1, &end, 10);
+    return end != field + 1 && !*end;
+}
+
+static bool answer_zap(router *r) {
+    enum { VERSION, REQUEST, DOMAIN, ADDRESS, PARTS };
+    char parts[PARTS][128] = {0};
+    for (int i = 0; i < PARTS && (i == 0 || has_more(r->zap)); i++)
+        if (zmq_recv(r->zap, parts[i], sizeof parts[i] - 1, ZMQ_DONTWAIT) < 0)
+            return false;
+    skip_rest(r->zap);
+    /* Whoever had this descriptor before must be noted as closed before the newcomer gets its number. */
+    read_monitor(r);
+
+    uintmax_t uid = 0;
+    bool admit = parse_uid(parts[ADDRESS], &uid) && r->peers <= r->max_peers;
+    if (r->peers > r->max_peers)
+        kd_log(KD_WARNING, "refused a connection of user %ju: --max-connections is %zu", uid, r->max_peers);
+    char user[48];
+    snprintf(user, sizeof user, "%ju:%" PRIu64, uid, ++r->admitted);
+    const char *reply[] = {parts[VERSION], parts[REQUEST], admit ? "200" : "400", "", user, ""};
+    for (size_t i = 0; i < KD_LEN(reply); i++)
+        zmq_send(r->zap, reply[i], strlen(reply[i]), ZMQ_DONTWAIT | (i + 1 < KD_LEN(reply) ? ZMQ_SNDMORE : 0));
+    return true;
+}
+
+void router_serve(router *r) {
+    read_monitor(r);
+    while (answer_zap(r)) {
+    }
+}
+
+/* Frames */
+
+static bool identify(const router *r, const zmq_msg_t *frame, peer *out) {
+    const char *user = zmq_msg_gets(frame, "User-Id");
+    char *end = NULL;
+    if (!user)
+        return false;
+    out->uid = (uid_t)strtoul(user, &end, 10);
+    out->number = *end == ':' ? strtoull(end + 1, NULL, 10) : 0;
+    out->fd = zmq_msg_get(frame, ZMQ_SRCFD);
+    return out->number > 0 && out->fd >= 0 && (size_t)out->fd < r->descriptors;
+}
+
+int router_receive(router *r, peer *from, zmq_msg_t *frame) {
+    for (;;) {
+        int size = zmq_recv(r->socket, from->route, sizeof from->route, ZMQ_DONTWAIT);
+        if (size < 0 || zmq_msg_recv(frame, r->socket, ZMQ_DONTWAIT) < 0)
+            return 0;
+        from->route_size = (size_t)size;
+        bool several = has_more(r->socket);
+        skip_rest(r->socket);
+        if (from->route_size <= sizeof from->route && identify(r, frame, from) && !router_is_gone(r, from))
+            return several ? -EINVAL : 1;
+    }
+}
+
+int router_send(router *r, const peer *to, kd_slice frame) {
+    /* A newcomer may take the routing id of a peer that has gone, and must not get its replies. */
+    read_monitor(r);
+    if (router_is_gone(r, to))
+        return -EHOSTUNREACH;
+    if (zmq_send(r->socket, to->route, to->route_size, ZMQ_DONTWAIT | ZMQ_SNDMORE) < 0)
+        return zmq_errno() == EHOSTUNREACH ? -EHOSTUNREACH : -EAGAIN;
+    while (zmq_send(r->socket, frame.data, frame.size, ZMQ_DONTWAIT) < 0)
+        if (zmq_errno() != EINTR)
+            frame.size = 0; /* without memory for the copy, the message must still be ended */
+    return 0;
+}
+
+void router_poll_fds(const router *r, struct pollfd fds[ROUTER_POLL_COUNT]) {
+    void *sockets[ROUTER_POLL_COUNT] = {r->socket, r->zap, r->monitor};
+    for (size_t i = 0; i < ROUTER_POLL_COUNT; i++)
+        fds[i] = (struct pollfd){.fd = get_int(sockets[i], ZMQ_FD), .events = POLLIN};
+}
+
+bool router_is_pending(router *r) {
+    return (get_int(r->socket, ZMQ_EVENTS) | get_int(r->zap, ZMQ_EVENTS) | get_int(r->monitor, ZMQ_EVENTS)) &
+           ZMQ_POLLIN;
+}
+
+/* Opening */
+
+/* libzmq aborts when it runs out of descriptors, so take all that we may. */
+static size_t raise_descriptor_limit(void) {
+    struct rlimit limit = {0};
+    getrlimit(RLIMIT_NOFILE, &limit);
+    limit.rlim_cur = kd_min(limit.rlim_max, MAX_DESCRIPTORS);
+    setrlimit(RLIMIT_NOFILE, &limit);
+    return limit.rlim_cur;
+}
+
+static int open_helpers(router *r, kd_error *err) {
+    if (!set_int(r->zap, ZMQ_LINGER, 0) || zmq_bind(r->zap, ZAP_ENDPOINT) < 0)
+        return fail(err, "start ZeroMQ's authentication");
+    /* With a bounded queue, ZeroMQ's own thread would wait for ours. */
+    if (zmq_socket_monitor(r->socket, MONITOR_ENDPOINT, ZMQ_EVENT_ACCEPTED | ZMQ_EVENT_DISCONNECTED) < 0 ||
+        !set_int(r->monitor, ZMQ_RCVHWM, 0) || !set_int(r->monitor, ZMQ_LINGER, 0) ||
+        zmq_connect(r->monitor, MONITOR_ENDPOINT) < 0)
+        return fail(err, "start ZeroMQ's monitor");
+    return 0;
+}
+
+static int bind_socket(router *r, listeners *l, int64_t frame_bytes, kd_error *err) {
+    static const char domain[] = "kimid";
+    char endpoint[256];
+    snprintf(endpoint, sizeof endpoint, "ipc://%s", l->path);
+    void *s = r->socket;
+    if (!set_int(s, ZMQ_ROUTER_MANDATORY, 1) || !set_int(s, ZMQ_SNDHWM, QUEUED_FRAMES) ||
+        !set_int(s, ZMQ_RCVHWM, QUEUED_FRAMES) || !set_int(s, ZMQ_LINGER, LINGER_MS) ||
+        !set_int(s, ZMQ_USE_FD, l->main) || zmq_setsockopt(s, ZMQ_ZAP_DOMAIN, domain, strlen(domain)) < 0 ||
+        zmq_setsockopt(s, ZMQ_MAXMSGSIZE, &frame_bytes, sizeof frame_bytes) < 0 || zmq_bind(s, endpoint) < 0)
+        return fail(err, "bind ZeroMQ's socket");
+    l->main = -1;
+    return 0;
+}
+
+KD_DEFINE_AUTO(router, router_close)
+
+int router_open(listeners *l, size_t frame_bytes, size_t max_peers, router **out, kd_error *err) {
+    KD_AUTO(router) *r = calloc(1, sizeof *r);
+    if (!r)
+        return kd_no_memory(err);
+    r->descriptors = raise_descriptor_limit();
+    r->max_peers = kd_min(max_peers, r->descriptors / 2);
+    r->admitted_at_closing = calloc(r->descriptors, sizeof *r->admitted_at_closing);
+    r->context = zmq_ctx_new();
+    if (!r->admitted_at_closing || !r->context)
+        return kd_no_memory(err);
+    r->socket = zmq_socket(r->context, ZMQ_ROUTER);
+    r->zap = zmq_socket(r->context, ZMQ_REP);
+    r->monitor = zmq_socket(r->context, ZMQ_PAIR);
+    if (!r->socket || !r->zap || !r->monitor)
+        return fail(err, "make ZeroMQ's sockets");
+    KD_TRY(open_helpers(r, err));
+    KD_TRY(bind_socket(r, l, (int64_t)frame_bytes, err));
+    *out = KD_MOVE(r);
+    return 0;
+}
+
+void router_close(router *r) {
+    if (!r)
+        return;
+    if (r->socket)
+        zmq_socket_monitor(r->socket, NULL, 0);
+    void *sockets[] = {r->socket, r->zap, r->monitor};
+    for (size_t i = 0; i < KD_LEN(sockets); i++)
+        if (sockets[i])
+            zmq_close(sockets[i]);
+    if (r->context)
+        zmq_ctx_term(r->context);
+    free(r->admitted_at_closing);
+    free(r);
+}

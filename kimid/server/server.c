@@ -1,0 +1,316 @@
+#include "kimid/server/server.h"
+
+#include <inttypes.h>
+#include <sodium.h>
+#include <stdatomic.h>
+#include <sys/eventfd.h>
+#include <utlist.h>
+
+#include "base/clock.h"
+#include "base/size_text.h"
+#include "kimid/server/about.h"
+#include "kimid/server/connection.h"
+
+#define FRAMES_PER_TURN 64
+#define UNREAD_REFUSALS 1024 /* past max_requests; a client that reads none of them gets no more */
+#define MAX_RETRY_MS 200
+
+struct server {
+    transport transport;
+    about about;
+    char instance[17];
+    double started;
+    pthread_t thread;
+    service *_Atomic announced;
+    atomic_bool stopping;
+
+    service *service; /* `announced`, once the thread has seen it */
+    connection *connections;
+    uint64_t closings;
+    size_t received;
+};
+
+#define SETTING(flag, kind, member) .name = (flag), .type = (kind), .offset = offsetof(server_settings, member)
+
+const kd_setting SERVER_SETTINGS[] = {
+    {SETTING("socket", KD_SETTING_TEXT, socket), .help = "where to listen (default $XDG_RUNTIME_DIR/kimid/kimid.sock)"},
+    {SETTING("socket-group", KD_SETTING_TEXT, socket_group), .help = "a group whose members may connect too"},
+    {SETTING("max-frame", KD_SETTING_SIZE, max_frame), .initial = "32M", .help = "the largest request", .least = KD_KIB,
+     .most = KD_GIB},
+    {SETTING("max-connections", KD_SETTING_COUNT, max_connections), .initial = "4096", .help = "clients at a time",
+     .least = 1},
+    {SETTING("max-requests", KD_SETTING_COUNT, max_requests), .initial = "1024",
+     .help = "unfinished requests of one connection", .least = 1, .most = 65536},
+    {SETTING("request-memory", KD_SETTING_SIZE, request_memory), .initial = "1G",
+     .help = "the most that one user's unfinished requests and unread replies may hold"},
+    {0},
+};
+
+/* The server's own operations */
+
+static int hello(server *s, call *k, ipc_writer *w, kd_error *err) {
+    KD_TRY(ipc_check_keys(&k->frame.map, (const char *[]){"id", "op", "scope", NULL}, err));
+    about_put_hello(&s->about, w);
+    return 0;
+}
+
+static int status(server *s, call *k, ipc_writer *w, kd_error *err) {
+    KD_TRY(ipc_check_keys(&k->frame.map, (const char *[]){"id", "op", "scope", NULL}, err));
+    server_counts counts = {
+        .uptime = kd_now() - s->started,
+        .connections = router_peer_count(s->transport.router),
+        .shared_memory_bytes = s->transport.shm ? shm_server_bytes(s->transport.shm) : 0,
+        .received = s->received,
+    };
+    for (connection *c = s->connections; c; c = c->next) {
+        counts.requests += c->call_count - (c == k->connection);
+        counts.request_bytes += connection_bytes(c);
+    }
+    about_put_status(&s->about, &counts, w);
+    return 0;
+}
+
+static int cancel(server *s, call *k, ipc_writer *w, kd_error *err) {
+    (void)s;
+    const ipc_value *map = &k->frame.map;
+    uint64_t id = 0;
+    bool keep = false;
+    KD_TRY(ipc_check_keys(map, (const char *[]){"id", "op", "scope", "target", "keep", NULL}, err));
+    KD_TRY(ipc_require(map, "target", err));
+    KD_TRY(ipc_get_uint(map, "target", UINT64_MAX, &id, err));
+    KD_TRY(ipc_get_bool(map, "keep", &keep, err));
+    call *target = connection_find(k->connection, id);
+    ipc_put_bool(w, "found", target && call_cancel(target, "cancelled by the client", keep));
+    return 0;
+}
+
+static const struct {
+    const char *name;
+    int (*run)(server *s, call *k, ipc_writer *w, kd_error *err);
+} OWN_OPERATIONS[] = {{"hello", hello}, {"status", status}, {"cancel", cancel}};
+
+/* Returns 1 if the call was for one of them. */
+static int answer_own(server *s, call *k, kd_error *err) {
+    for (size_t i = 0; i < KD_LEN(OWN_OPERATIONS); i++) {
+        if (!ipc_is_text(ipc_find(&k->frame.map, "op"), OWN_OPERATIONS[i].name))
+            continue;
+        KD_AUTO_REPLY result = {0};
+        ipc_begin_map(&result.fields, NULL);
+        KD_TRY(OWN_OPERATIONS[i].run(s, k, &result.fields, err));
+        call_answer(k, &result, NULL);
+        return 1;
+    }
+    return 0;
+}
+
+/* Requests */
+
+static int start_request(server *s, call *k, kd_error *err) {
+    const peer *p = &k->connection->peer;
+    request_origin origin = {.uid = p->uid, .lane = p->number, .sink = &CALL_SINK, .context = k};
+    k->waiting = !s->service;
+    if (k->waiting)
+        return 0;
+    KD_TRY(request_new(s->service, &k->frame.map, &origin, &k->request, err));
+    request_start(k->request);
+    return 0;
+}
+
+/* A request is admitted while there is any room, so one that is larger than the limit can still run alone. */
+static int check_room(const server *s, const call *k, kd_error *err) {
+    const server_settings *limits = s->about.settings;
+    if (k->connection->call_count > limits->max_requests)
+        return kd_fail(err, -EBUSY, "this connection has %zu unfinished requests, which is the limit",
+                       limits->max_requests);
+    size_t held = 0;
+    for (connection *c = s->connections; c; c = c->next)
+        held += c->peer.uid == k->connection->peer.uid ? connection_bytes(c) : 0;
+    if (held > limits->request_memory)
+        return kd_fail(err, -EBUSY, "this user's unfinished requests and unread replies hold %s, and the limit is %s",
+                       kd_size_format(held).text, kd_size_format(limits->request_memory).text);
+    return 0;
+}
+
+static int take_call(server *s, call *k, bool several_frames, kd_error *err) {
+    const void *bytes = zmq_msg_data(&k->message);
+    size_t size = zmq_msg_size(&k->message);
+    k->has_id = ipc_frame_find_id(bytes, size, &k->id);
+    if (several_frames)
+        return kd_fail(err, -EINVAL, "a request is one frame, not several; use a DEALER socket");
+    KD_TRY(ipc_frame_read(bytes, size, &k->frame, err));
+    KD_TRY(ipc_require(&k->frame.map, "id", err));
+    KD_TRY(ipc_get_uint(&k->frame.map, "id", UINT64_MAX, &k->id, err));
+    k->has_id = !connection_find(k->connection, k->id);
+    if (!k->has_id)
+        return kd_fail(err, -EINVAL, "the id %" PRIu64 " is in use on this connection", k->id);
+    int answered = answer_own(s, k, err);
+    if (answered != 0)
+        return answered;
+    KD_TRY(check_room(s, k, err));
+    KD_TRY(shm_copy_in(s->transport.shm, k->connection->peer.uid, &k->frame, err));
+    KD_TRY(ipc_get_uint(&k->frame.map, "ring", UINT64_MAX, &k->ring, err));
+    call_weigh(k);
+    return start_request(s, k, err);
+}
+
+static connection *connection_of(server *s, const peer *from) {
+    connection *c;
+    DL_SEARCH_SCALAR(s->connections, c, peer.number, from->number);
+    if (!c && (c = connection_new(&s->transport, from)))
+        DL_APPEND(s->connections, c);
+    return c;
+}
+
+static bool receive(server *s) {
+    KD_CLEANUP(zmq_msg_close) zmq_msg_t message;
+    zmq_msg_init(&message);
+    peer from;
+    int received = router_receive(s->transport.router, &from, &message);
+    if (received == 0)
+        return false;
+    s->received++;
+    connection *c = connection_of(s, &from);
+    bool listens = c && !c->closed && c->call_count < s->about.settings->max_requests + UNREAD_REFUSALS;
+    call *k = listens ? call_new(c, &message) : NULL;
+    kd_error err;
+    if (k && take_call(s, k, received < 0, &err) < 0)
+        call_answer(k, NULL, &err);
+    return true;
+}
+
+static void notice_readiness(server *s) {
+    if (s->service || !s->announced)
+        return;
+    s->about.service = s->service = s->announced;
+    kd_error err;
+    for (connection *c = s->connections; c; c = c->next)
+        for (call *k = c->calls; k; k = k->next)
+            if (k->waiting && start_request(s, k, &err) < 0)
+                call_answer(k, NULL, &err);
+}
+
+/* The loop */
+
+static void notice_hang_ups(server *s) {
+    router *r = s->transport.router;
+    if (s->closings == router_closings(r))
+        return;
+    s->closings = router_closings(r);
+    for (connection *c = s->connections; c; c = c->next)
+        if (router_is_gone(r, &c->peer))
+            connection_close(c);
+}
+
+/* Returns whether some reply has to wait for its reader. */
+static bool flush(server *s) {
+    bool stalled = false;
+    connection *c, *next;
+    DL_FOREACH_SAFE (s->connections, c, next) {
+        stalled |= connection_flush(c);
+        if (!c->calls) {
+            DL_DELETE(s->connections, c);
+            connection_free(c);
+        }
+    }
+    return stalled;
+}
+
+/* Returns whether anything happened before the timeout. */
+static bool wait_for_work(server *s, int timeout_ms) {
+    const transport *t = &s->transport;
+    enum { WAKE, SHM, ROUTER };
+    struct pollfd fds[ROUTER + ROUTER_POLL_COUNT] = {
+        [WAKE] = {.fd = t->wake, .events = POLLIN},
+        [SHM] = {.fd = t->shm ? shm_server_fd(t->shm) : -1, .events = POLLIN},
+    };
+    router_poll_fds(t->router, fds + ROUTER);
+    bool pending = router_is_pending(t->router) || s->closings != router_closings(t->router);
+    int ready = poll(fds, KD_LEN(fds), pending ? 0 : timeout_ms);
+    if (fds[WAKE].revents)
+        eventfd_read(t->wake, &(eventfd_t){0});
+    if (fds[SHM].revents)
+        shm_server_serve(t->shm);
+    return pending || ready > 0;
+}
+
+/* Replies that their readers do not take at once are dropped. */
+static void drain(server *s) {
+    for (connection *c = s->connections; c; c = c->next)
+        connection_cancel_all(c, "the daemon is stopping");
+    while (flush(s) || s->connections) {
+        struct pollfd wake = {.fd = s->transport.wake, .events = POLLIN};
+        if (poll(&wake, 1, MAX_RETRY_MS) > 0) {
+            eventfd_read(wake.fd, &(eventfd_t){0});
+            continue;
+        }
+        for (connection *c = s->connections; c; c = c->next)
+            if (connection_flush(c))
+                connection_close(c);
+    }
+}
+
+static void *serve(void *context) {
+    server *s = context;
+    /* ZeroMQ's news that a full queue has room can be swallowed by any call on the socket, so we also try on a timer.
+     */
+    int retry_ms = 1;
+    while (!s->stopping) {
+        router_serve(s->transport.router);
+        notice_hang_ups(s);
+        notice_readiness(s);
+        for (size_t i = 0; i < FRAMES_PER_TURN && receive(s); i++) {
+        }
+        bool stalled = flush(s);
+        retry_ms = wait_for_work(s, stalled ? retry_ms : -1) ? 1 : (int)kd_min(2 * retry_ms, MAX_RETRY_MS);
+    }
+    drain(s);
+    return NULL;
+}
+
+KD_DEFINE_AUTO(server, server_free)
+
+int server_start(const server_settings *settings, listeners *sockets, loader *l, server **out, kd_error *err) {
+    KD_AUTO(server) *s = calloc(1, sizeof *s);
+    if (!s)
+        return kd_no_memory(err);
+    transport *t = &s->transport;
+    t->wake = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
+    if (t->wake < 0)
+        return kd_fail_errno(err, "cannot make an eventfd");
+    KD_TRY(router_open(sockets, settings->max_frame, settings->max_connections, &t->router, err));
+    if (sockets->side >= 0)
+        KD_TRY(shm_server_new(sockets->side, &t->shm, err));
+
+    uint8_t random[sizeof s->instance / 2];
+    randombytes_buf(random, sizeof random);
+    sodium_bin2hex(s->instance, sizeof s->instance, random, sizeof random);
+    s->about = (about){.settings = settings, .loader = l, .instance = s->instance, .has_shm = t->shm != NULL};
+    s->started = kd_now();
+    int failure = pthread_create(&s->thread, NULL, serve, s);
+    if (failure)
+        return kd_fail(err, -failure, "cannot start a thread: %s", strerror(failure));
+    pthread_setname_np(s->thread, "kimid-socket");
+    *out = KD_MOVE(s);
+    return 0;
+}
+
+void server_ready(server *s, service *ready) {
+    s->announced = ready;
+    eventfd_write(s->transport.wake, 1);
+}
+
+void server_stop(server *s) {
+    s->stopping = true;
+    eventfd_write(s->transport.wake, 1);
+    pthread_join(s->thread, NULL);
+    router_close(KD_MOVE(s->transport.router));
+}
+
+void server_free(server *s) {
+    if (!s)
+        return;
+    shm_server_free(s->transport.shm);
+    router_close(s->transport.router);
+    kd_auto_close(&s->transport.wake);
+    free(s);
+}
