@@ -237,6 +237,8 @@ static void feed_forward(const vision_job *job, size_t first, size_t count) {
     backend->ops->gelu(backend, KN_GELU_TANH, job->wide, count * w->mlp_up.rows);
     multiply(job, job->narrow, &w->mlp_down, job->wide, count);
     backend->ops->add(backend, x, job->narrow, count * width);
+    if (job->block + 1 == job->config->vision.blocks)
+        tower_norm(job, x, x, job->weights->final_norm, count);
 }
 
 /* Brings each token's patches side by side, by looking them up in the stream as in an embedding table. */
@@ -258,7 +260,6 @@ static void project_tokens(const vision_job *job, size_t first, size_t count) {
     size_t hidden = job->config->hidden;
     float *out = job->embeddings + first * hidden;
     merge_patches(job, job->narrow, first, count);
-    tower_norm(job, job->narrow, job->narrow, w->final_norm, count * TOKEN_PATCHES);
     multiply(job, job->wide, &w->projector_hidden, job->narrow, count);
     backend->ops->gelu(backend, KN_GELU_ERF, job->wide, count * w->projector_hidden.rows);
     multiply(job, out, &w->projector_out, job->wide, count);

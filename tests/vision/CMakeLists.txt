@@ -1,0 +1,1 @@
+kimid_tests(vision USES test_tiny_model)
