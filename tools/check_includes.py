@@ -12,7 +12,7 @@ USES = {
     "weights-cache": ["base", "kernels/layout.h"],
     "ipc": ["base"],
     "client-lib": ["ipc"],
-    "clients": ["base", "client-lib/kimi.h"],
+    "clients": ["base"],
     "kimid/text": ["base"],
     "kimid/image": ["base"],
     "kimid/store": ["base"],
