@@ -1,0 +1,1 @@
+kimid_tests(model USES test_tiny_model)
