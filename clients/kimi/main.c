@@ -4,6 +4,7 @@
 #include "clients/kimi/output.h"
 
 extern const command ask_command;
+extern const command bench_command;
 extern const command chat_command;
 extern const command session_command;
 extern const command status_command;
@@ -11,6 +12,7 @@ extern const command tokenize_command;
 
 static const command *const commands[] = {
     &ask_command,      //
+    &bench_command,    //
     &chat_command,     //
     &session_command,  //
     &status_command,   //
