@@ -53,6 +53,7 @@ WIDE static float peak_of(const float *values) {
         for (size_t i = LANES; i < LOGITS_BLOCK; i += LANES)
             lanes[lane] = higher(lanes[lane], values[i + lane]);
     }
+#pragma GCC unroll 8
     for (size_t half = LANES / 2; half > 0; half /= 2)
         for (size_t lane = 0; lane < half; lane++)
             lanes[lane] = higher(lanes[lane], lanes[lane + half]);
@@ -68,6 +69,7 @@ WIDE static float weigh(const float *restrict values, weighing w, float *restric
     for (size_t i = 0; i < LOGITS_BLOCK; i += LANES)
         for (size_t lane = 0; lane < LANES; lane++)
             lanes[lane] += weights[i + lane];
+#pragma GCC unroll 8
     for (size_t half = LANES / 2; half > 0; half /= 2)
         for (size_t lane = 0; lane < half; lane++)
             lanes[lane] += lanes[lane + half];

@@ -209,7 +209,7 @@ static int find_controls(tokenizer *t, kd_error *err) {
 static int read_config(tokenizer *t, kd_slice file, kd_error *err) {
     KD_AUTO_JSON_DOC doc = {0};
     kd_json *config;
-    KD_TRY(kd_json_parse(&doc, file, KD_JSON_STRICT, &config, err));
+    KD_TRY(kd_json_parse(&doc, file, KD_JSON_LENIENT, &config, err)); /* Python writes Infinity for no limit */
     KD_TRY(read_spellings(t, kd_json_get(config, "added_tokens_decoder"), err));
     const kd_json *eos = spelling_of(kd_json_get(config, "eos_token"));
     t->end_of_text = find_special(t, eos ? eos->text.data : "[EOS]");

@@ -167,6 +167,7 @@ Test(tokenizer, the_digest_follows_the_tokens_and_not_the_layout) {
     install("tokenizer_config.json", "\ufeff", "\n", "\r\n");
     expect_digest(true);
     install("tiktoken.model", "", "IQ== 0\nIg== 1\n", "Ig== 1\nIQ== 0\n");
+    install("tokenizer_config.json", "", "1000000000000000019884624838656", "Infinity");
     expect_digest(true);
     install("tiktoken.model", "", "IQ== 0\nIg== 1\n", "IQ== 1\nIg== 0\n");
     expect_digest(false);
