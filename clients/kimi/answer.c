@@ -138,6 +138,15 @@ static int follow(kimi_client *client, uint64_t id, display *d, kimi_reply **las
     }
 }
 
+static void print_tool_calls(const kimi_reply *last) {
+    const kimi_value *calls = kimi_get(last, "message.tool_calls");
+    for (size_t i = 0; i < kimi_value_count(calls); i++) {
+        const kimi_value *function = kimi_value_get(kimi_value_at(calls, i), "function");
+        print_styled(stdout, PLAIN, "%s %s\n", kimi_value_text(kimi_value_get(function, "name"), NULL) ?: "",
+                     kimi_value_text(kimi_value_get(function, "arguments"), NULL) ?: "");
+    }
+}
+
 int show_answer(const invocation *call, kimi_request *request, bool thinking_wanted, kimi_reply **last, kd_error *err) {
     uint64_t id;
     apply_options(call, request);
@@ -148,7 +157,11 @@ int show_answer(const invocation *call, kimi_request *request, bool thinking_wan
                  .shows_response = !call->json};
     r = follow(call->client, id, &d, last, err);
     end_line(&d);
-    return r == 0 && call->json ? print_reply(*last, err) : r;
+    KD_TRY(r);
+    if (call->json)
+        return print_reply(*last, err);
+    print_tool_calls(*last);
+    return 0;
 }
 
 static void append_count(kd_buffer *line, int64_t count, const char *what, double seconds) {

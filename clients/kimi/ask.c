@@ -32,9 +32,27 @@ static int read_prompt(const invocation *call, kd_buffer *prompt, kd_error *err)
     return prompt->failed ? kd_no_memory(err) : 0;
 }
 
+/* The id of the first tool call in the session that has no result yet. */
+static int set_call_id(const invocation *call, kimi_request *request, kd_error *err) {
+    json_auto_t *pages = NULL;
+    KD_TRY(read_session(call, option_text(call, "session"), false, &pages, err));
+    json_auto_t *messages = join_pages(pages, "messages");
+    size_t last = json_array_size(messages) - 1, results = 0;
+    while (strcmp(text_member(json_array_get(messages, last - results), "role"), "tool") == 0)
+        results++;
+    const json_t *calls = json_object_get(json_array_get(messages, last - results), "tool_calls");
+    if (results >= json_array_size(calls))
+        return kd_fail(err, -EINVAL, "no tool call in %s waits for a result", option_text(call, "session"));
+    kimi_set_text(request, "messages[-1].tool_call_id", text_member(json_array_get(calls, results), "id"));
+    return 0;
+}
+
 static int add_question(const invocation *call, const kd_buffer *prompt, kimi_request *request, kd_error *err) {
     bool has_images = find_option(call, "image");
-    kimi_add_message(request, "user", has_images ? NULL : prompt->data);
+    bool is_result = find_option(call, "tool-result");
+    kimi_add_message(request, is_result ? "tool" : "user", has_images ? NULL : prompt->data);
+    if (is_result)
+        KD_TRY(set_call_id(call, request, err));
     for (size_t i = 0; i < call->option_count; i++) {
         if (strcmp(call->options[i].spec->name, "image") != 0)
             continue;
@@ -53,6 +71,11 @@ static int compose(const invocation *call, kimi_request *request, kd_error *err)
     KD_TRY(read_prompt(call, &prompt, err));
     if (find_option(call, "session"))
         KD_TRY(open_session(call, option_text(call, "session"), &session, err));
+    if (find_option(call, "tools")) {
+        KD_AUTO_BUFFER tools = {0};
+        KD_TRY(read_text_input(option_text(call, "tools"), MOST_TEXT_BYTES, &tools, err));
+        kimi_set_text(request, "tools", kd_buffer_text(&tools));
+    }
     if (find_option(call, "raw")) {
         kimi_set_text(request, "text", prompt.data);
         return 0;
@@ -62,9 +85,18 @@ static int compose(const invocation *call, kimi_request *request, kd_error *err)
     return add_question(call, &prompt, request, err);
 }
 
+static int check_options(const invocation *call, kd_error *err) {
+    static const char *const for_messages[] = {"image", "system", "tools", "tool-result"};
+    for (size_t i = 0; i < KD_LEN(for_messages); i++)
+        if (find_option(call, "raw") && find_option(call, for_messages[i]))
+            return kd_fail(err, -EINVAL, "--raw sends no messages, so it does not go with --%s", for_messages[i]);
+    if (find_option(call, "tool-result") && !find_option(call, "session"))
+        return kd_fail(err, -EINVAL, "--tool-result needs the --session in which the tool was called");
+    return 0;
+}
+
 static int run_ask(const invocation *call, kd_error *err) {
-    if (find_option(call, "raw") && (find_option(call, "image") || find_option(call, "system")))
-        return kd_fail(err, -EINVAL, "--raw sends no messages, so it goes with neither --image nor --system");
+    KD_TRY(check_options(call, err));
     KD_AUTO(kimi_reply) *hello = NULL;
     KD_AUTO(kimi_reply) *last = NULL;
     KD_AUTO(kimi_request) *request = kimi_request_new("generate");
@@ -82,6 +114,8 @@ static const option_spec options[] = {
     {"image", 'i', OPTION_TEXT, "FILE", NULL, "show the model an image (- for standard input); may be repeated"},
     {"image-tokens", 0, OPTION_COUNT, "N", "max_image_tokens", "shrink each image to at most N tokens"},
     {"session", 's', OPTION_TEXT, "NAME", "session", "ask within this session, which is made if need be"},
+    {"tools", 0, OPTION_TEXT, "FILE", NULL, "offer a JSON list of tools; a call is printed as NAME ARGUMENTS"},
+    {"tool-result", 0, OPTION_ON, NULL, NULL, "the prompt is the result of the session's open tool call"},
     {"raw", 0, OPTION_ON, NULL, NULL, "continue the text as it is, with no chat format"},
     {"stats", 0, OPTION_ON, NULL, NULL, "end with the tokens reused and computed, and the speed"},
     {0},

@@ -1,75 +1,58 @@
-/* status.c - the daemon's counters are for people and may change, so they are shown by their names, whatever those are.
- */
-#include <inttypes.h>
-#include <string.h>
 
-#include "base/buffer.h"
 #include "base/size_text.h"
 #include "clients/kimi/daemon.h"
 #include "clients/kimi/output.h"
 
-#define LABEL_WIDTH 9
-#define LINE_WIDTH 79
+#define print_row(label, format, ...)                                                                                  \
+    (print_styled(stdout, BOLD, "%-10s", label), print_styled(stdout, PLAIN, format "\n", __VA_ARGS__))
 
-static bool ends_with(const char *text, const char *end) {
-    return strlen(text) >= strlen(end) && strcmp(text + strlen(text) - strlen(end), end) == 0;
-}
-
-/* "dense_bytes" becomes "dense 1.5 GiB". */
-static void describe(const char *key, const kimi_value *value, kd_buffer *out) {
-    bool is_size = ends_with(key, "bytes");
-    size_t words = strlen(key) - (is_size ? strlen("bytes") : 0);
-    for (size_t i = 0; i < words; i++)
-        kd_buffer_append(out, key[i] == '_' ? " " : key + i, 1);
-    kd_buffer_append_text(out, is_size ? "" : " ");
-    if (is_size)
-        kd_buffer_append_text(out, kd_size_format((size_t)kimi_value_number(value)).text);
-    else if (kimi_value_get_type(value) == KIMI_NUMBER)
-        kd_buffer_printf(out, "%.*f", kimi_value_number(value) < 100 ? 2 : 0, kimi_value_number(value));
-    else if (kimi_value_get_type(value) == KIMI_TEXT)
-        kd_buffer_append_text(out, kimi_value_text(value, NULL));
-    else {
-        KD_AUTO_FREE char *json = kimi_value_json(value);
-        kd_buffer_append_text(out, json ? json : "?");
-    }
-}
-
-static void print_label(const char *label) {
-    print_styled(stdout, BOLD, "%-*s", LABEL_WIDTH, label);
-}
-
-static void print_group(const char *name, const kimi_value *group) {
-    print_label(name);
-    size_t column = LABEL_WIDTH;
-    for (size_t i = 0; i < kimi_value_count(group); i++) {
-        KD_AUTO_BUFFER item = {0};
-        describe(kimi_value_key(group, i), kimi_value_at(group, i), &item);
-        if (i > 0 && column + item.size + 2 > LINE_WIDTH)
-            column = printf(",\n%*s", LABEL_WIDTH, "") - 2;
-        else if (i > 0)
-            column += printf(", ");
-        print_text(stdout, PLAIN, item.data, item.size);
-        column += item.size;
-    }
-    putchar('\n');
-}
-
-static const char *text_of(const kimi_reply *status, const char *path) {
+static const char *text(const kimi_reply *status, const char *path) {
     return kimi_get_text(status, path) ?: "?";
 }
 
-static void print_heading(const kimi_reply *status) {
-    print_label("daemon");
-    print_styled(stdout, PLAIN, "kimid %s, %s, up %s\n", text_of(status, "version"), text_of(status, "state"),
-                 format_duration(kimi_get_number(status, "uptime")).text);
-    print_label("model");
-    double total = kimi_get_number(status, "progress.total");
-    if (kimi_get(status, "quant"))
-        print_styled(stdout, PLAIN, "%s (%s), quant %s, on %s\n", text_of(status, "model"),
-                     text_of(status, "model_type"), text_of(status, "quant"), text_of(status, "backend"));
-    else
-        print_styled(stdout, PLAIN, "%s, %s: %.0f%%\n", text_of(status, "model"), text_of(status, "progress.stage"),
-                     total > 0 ? 100 * kimi_get_number(status, "progress.done") / total : 0);
+static long long count(const kimi_reply *status, const char *path) {
+    return kimi_get_int(status, path);
+}
+
+static kd_size_words size(const kimi_reply *status, const char *path) {
+    return kd_size_format((size_t)kimi_get_int(status, path));
+}
+
+static double percent(long long part, long long whole) {
+    return whole > 0 ? 100.0 * (double)part / (double)whole : 0;
+}
+
+static void print_model(const kimi_reply *s) {
+    print_row("daemon", "kimid %s, %s, up %s", text(s, "version"), text(s, "state"),
+              format_duration(kimi_get_number(s, "uptime")).text);
+    print_row("model", "%s (%s), quant %s, context %lld", text(s, "model"), text(s, "model_type"), text(s, "quant"),
+              count(s, "limits.context") ?: count(s, "plan.context"));
+    print_row("device", "%s (%s), threads: %lld", text(s, "backend"), text(s, "plan.device"), count(s, "plan.threads"));
+    if (kimi_get(s, "progress"))
+        print_row("loading", "%s, %.0f%%", text(s, "progress.stage"),
+                  percent(count(s, "progress.done"), count(s, "progress.total")));
+    print_row("memory", "%s of %s, at most %s so far", size(s, "memory.memory_bytes").text, size(s, "plan.memory").text,
+              size(s, "memory.peak_memory_bytes").text);
+    long long hits = count(s, "memory.expert_hits");
+    if (kimi_value_bool(kimi_get(s, "plan.streaming")))
+        print_row("experts", "%lld of %lld fit; %.0f%% of uses found in memory; %s read",
+                  count(s, "plan.experts.resident"), count(s, "plan.experts.count"),
+                  percent(hits, hits + count(s, "memory.expert_misses")), size(s, "memory.read_bytes").text);
+}
+
+static void print_work(const kimi_reply *s) {
+    long long reused = count(s, "engine.reused"), computed = count(s, "engine.computed");
+    print_row("caches", "%s of %s in memory, %s on disk", size(s, "engine.state_used_bytes").text,
+              size(s, "engine.state_limit_bytes").text, size(s, "engine.disk_used_bytes").text);
+    print_row("sessions", "%lld, with %s of logs", count(s, "store.sessions"), size(s, "store.bytes").text);
+    print_row("queue", "%lld running, %lld waiting, %lld held for slow readers", count(s, "engine.running"),
+              count(s, "engine.queued"), count(s, "engine.held"));
+    print_row("requests", "%lld finished, %lld cancelled, %lld failed, %lld refused", count(s, "engine.finished"),
+              count(s, "engine.cancelled"), count(s, "engine.failed"), count(s, "engine.refused"));
+    print_row("speed", "%.1f tokens/s reading prompts, %.2f generating", kimi_get_number(s, "engine.prompt_speed"),
+              kimi_get_number(s, "engine.decode_speed"));
+    print_row("tokens", "%lld reused (%.0f%% of prompts), %lld computed, %lld generated", reused,
+              percent(reused, reused + computed), computed, count(s, "engine.generated"));
 }
 
 static int run_status(const invocation *call, kd_error *err) {
@@ -77,13 +60,9 @@ static int run_status(const invocation *call, kd_error *err) {
     KD_TRY(call_operation(call, "status", &status, err));
     if (call->json)
         return print_reply(status, err);
-    print_heading(status);
-    const kimi_value *fields = kimi_get(status, "");
-    for (size_t i = 0; i < kimi_value_count(fields); i++) {
-        const char *name = kimi_value_key(fields, i);
-        if (kimi_value_get_type(kimi_value_at(fields, i)) == KIMI_MAP && strcmp(name, "progress") != 0)
-            print_group(name, kimi_value_at(fields, i));
-    }
+    print_model(status);
+    if (kimi_get(status, "engine"))
+        print_work(status);
     return 0;
 }
 
@@ -91,5 +70,6 @@ const command status_command = {
     .name = "status",
     .operands = "",
     .summary = "Show the daemon's model, memory, queues and speeds",
+    .details = "--json has every counter.\n",
     .run = run_status,
 };

@@ -37,7 +37,6 @@ static int encode(const invocation *call, kd_buffer *text, kd_error *err) {
         kimi_add_message(request, "user", kd_buffer_text(text));
     } else
         kimi_set_text(request, "text", kd_buffer_text(text));
-    apply_options(call, request);
     KD_TRY(call_daemon(call, request, &done, err));
     if (call->json)
         return print_reply(done, err);
@@ -67,7 +66,6 @@ static int run_tokenize(const invocation *call, kd_error *err) {
 static const option_spec options[] = {
     {"count", 'c', OPTION_ON, NULL, NULL, "print only how many tokens there are"},
     {"chat", 0, OPTION_ON, NULL, NULL, "as a user's message in the chat format: what 'ask' would send"},
-    {"special", 0, OPTION_ON, NULL, "special", "let the spelling of a control token stand for that token"},
     {"decode", 'd', OPTION_ON, NULL, NULL, "the other way: from ids to text"},
     {0},
 };
