@@ -1,6 +1,7 @@
 /* plan.c - a plan starts as the least that runs: small steps, one short context, two dense layers and a few experts.
- * The rest of the budget is spare. If it covers all the weights, they come first. If not, longer steps and more state
- * get a share each, and what remains goes to dense layers, which every token reads, and then to experts. */
+ * The rest of the budget is spare. If it covers all the weights and a useful context, the weights come first. If not,
+ * longer steps and more state get a share each, and what remains goes to dense layers, which every token reads, and
+ * then to experts. */
 #include "kimid/load/plan.h"
 
 #include "base/size_text.h"
@@ -14,10 +15,12 @@ enum {
     BYTES_PER_VOCABULARY_ENTRY = 384, /* the tokenizer's tables, and rows of logits */
     BYTES_PER_EXPERT = 512,           /* the loader's tables */
     LEAST_CONTEXT = 4096,
+    USEFUL_CONTEXT = 32768,
     LEAST_IMAGE_TOKENS = 1024,
     WORKING_STATES = 4, /* a running sequence's two, and snapshots to go back to */
     WORKING_JOURNAL_PAGES = 4,
     LEAST_ROWS = 64,
+    USEFUL_ROWS = 1024,
     STEP_ROWS = 256,
     RESIDENT_LONG_ROWS = 2048,
     STREAMING_LONG_ROWS = 8192,
@@ -97,6 +100,13 @@ static size_t state_bytes(const planner *p, size_t context) {
            (p->config->vision.present ? image_bytes : 0);
 }
 
+/* The spare memory that a resident model needs, so that it is of more use than one that streams a little. */
+static size_t useful_spare(const planner *p) {
+    size_t longer_steps = scratch_bytes(p, USEFUL_ROWS) - scratch_bytes(p, LEAST_ROWS);
+    size_t more_state = state_bytes(p, USEFUL_CONTEXT) - state_bytes(p, LEAST_CONTEXT);
+    return 2 * kd_max(longer_steps, p->request->context ? 0 : more_state);
+}
+
 static int start_with_least(planner *p, kd_error *err) {
     const model_config *c = p->config;
     const plan_request *request = p->request;
@@ -118,7 +128,7 @@ static int start_with_least(planner *p, kd_error *err) {
     size_t fixed = kd_add_capped(plan->budget.state_bytes,
                                  plan->daemon + plan->scratch + w->embedding + w->head + w->vectors + w->tower);
     plan->least = kd_add_capped(fixed, plan->layer_bytes + plan->expert_bytes);
-    plan->least_resident = kd_add_capped(fixed, w->all_layers + w->experts);
+    plan->resident = kd_add_capped(fixed, w->all_layers + w->experts + useful_spare(p));
     if (request->memory < plan->least)
         return kd_fail(err, -ENOMEM,
                        "a memory budget of %s is too small: at %s, with a context of %zu tokens, the least that would "
@@ -168,14 +178,13 @@ static void widen_buffers(planner *p) {
 
 static void plan_resident(planner *p) {
     keep_weights(p);
-    widen_buffers(p);
     lengthen_steps(p, RESIDENT_LONG_ROWS, p->spare / 2);
+    widen_buffers(p);
     size_t useful = kd_max(p->request->memory / 4, 2 * state_bytes(p, p->config->max_positions));
     widen_state(p, kd_min(p->spare, useful));
 }
 
 static void plan_streaming(planner *p) {
-    p->plan->budget.streaming = true;
     widen_buffers(p);
     size_t spare = p->spare;
     lengthen_steps(p, STREAMING_LONG_ROWS, spare / 3);
@@ -193,10 +202,11 @@ int plan_make(const model_config *config, const tensor_table *table, model_quant
     planner p = {.config = config, .request = request, .plan = plan};
     state_layout_make(config, quant, &p.layout);
     KD_TRY(start_with_least(&p, err));
-    if (request->memory >= plan->least_resident)
+    if (request->memory >= plan->resident)
         plan_resident(&p);
     else
         plan_streaming(&p);
+    plan->budget.streaming = plan->expert_slots > 0 || plan->resident_layers < config->layer_count;
     return 0;
 }
 

@@ -24,7 +24,7 @@ typedef struct memory_plan {
     model_quant quant;
     weight_sizes weights;
     size_t memory;
-    size_t least, least_resident; /* the budgets to run at all, and with nothing read from the disk */
+    size_t least, resident; /* the budgets to run at all, and with nothing read from the disk */
     size_t daemon;                /* for the program, its vocabulary and its buffers */
     size_t scratch;
     size_t resident_layers; /* the first so many; the others stream */

@@ -44,7 +44,7 @@ void plan_write_text(const memory_plan *plan, const model_config *config, kd_buf
     const weight_sizes *w = &plan->weights;
     figures f = work_out(plan, config);
     line(out, "memory budget", plan->memory, "%s runs it, and %s keeps every weight resident",
-         kd_size_format(plan->least).text, kd_size_format(plan->least_resident).text);
+         kd_size_format(plan->least).text, kd_size_format(plan->resident).text);
     if (plan->resident_layers == config->layer_count)
         line(out, "  dense weights", f.dense_memory, "all resident");
     else
@@ -60,8 +60,11 @@ void plan_write_text(const memory_plan *plan, const model_config *config, kd_buf
     line(out, "  state", plan->budget.state_bytes, "a context holds up to %zu tokens", plan->budget.context);
     line(out, "  scratch", plan->scratch, "for steps of up to %zu tokens", plan->budget.long_rows);
     line(out, "  daemon", plan->daemon, "program, vocabulary and buffers");
-    line(out, "read per token", f.used_per_token, "of weights, of which about %s from the disk",
-         kd_size_format(f.disk_per_token).text);
+    if (plan->budget.streaming)
+        line(out, "read per token", f.used_per_token, "about %s of it from the disk",
+             kd_size_format(f.disk_per_token).text);
+    else
+        line(out, "read per token", f.used_per_token, "all from memory");
     if (w->pack)
         line(out, "pack file", w->pack, "on the disk, written once");
 }
@@ -76,7 +79,7 @@ json_t *plan_to_json(const memory_plan *plan, const model_config *config) {
     return json_pack("{sI sI sI sb sI  s{sI sI sI sI} s{sI sI sI sI}  sI sI sI sI sI sI  s{sI sI} sI}",
         "memory", BYTES(plan->memory),
         "least_memory", BYTES(plan->least),
-        "resident_memory", BYTES(plan->least_resident),
+        "resident_memory", BYTES(plan->resident),
         "streaming", b->streaming,
         "context", BYTES(b->context),
         "dense",
