@@ -6,6 +6,8 @@
 extern const command ask_command;
 extern const command bench_command;
 extern const command chat_command;
+extern const command models_command;
+extern const command pull_command;
 extern const command session_command;
 extern const command status_command;
 extern const command tokenize_command;
@@ -14,6 +16,8 @@ static const command *const commands[] = {
     &ask_command,      //
     &bench_command,    //
     &chat_command,     //
+    &models_command,   //
+    &pull_command,     //
     &session_command,  //
     &status_command,   //
     &tokenize_command, //
