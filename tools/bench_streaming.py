@@ -75,9 +75,9 @@ class Cost:
 
 
 def cost_of(d: Daemon, work: Callable[[], bytes]) -> Cost:
-    before, started = d.client.call("status")["weights"], time.perf_counter()
+    before, started = d.client.call("status")["memory"], time.perf_counter()
     result = work()
-    seconds, after = time.perf_counter() - started, d.client.call("status")["weights"]
+    seconds, after = time.perf_counter() - started, d.client.call("status")["memory"]
     rise = {key: after[key] - before[key] for key in ("read_bytes", "read_seconds", "expert_hits", "expert_misses")}
     return Cost(seconds, rise["read_bytes"], rise["read_seconds"], rise["expert_hits"] + rise["expert_misses"], result)
 
@@ -142,14 +142,14 @@ def third(args: argparse.Namespace) -> None:
         files = {Path(name) for name in re.findall(r" (/.*(?:\.pack|\.safetensors|/blobs/\w+))$", maps, re.MULTILINE)}
         resident = workload(d)
     sizes = plan(*flags)
-    budget = args.memory or (sizes["dense"]["bytes"] + sizes["experts"]["bytes"]) // 3
+    budget = args.memory or (sizes["all_dense_bytes"] + sizes["all_expert_bytes"]) // 3
     largest = max(files, key=lambda path: path.stat().st_size)
     drop_from_page_cache(files)
     with memory_cgroup(budget) as prefix:
         rate = fio_rate(largest)
         with benchlib.daemon(*flags, "--memory", budget, prefix=prefix) as d:
             streamed = workload(d)
-            print(f"experts used by the first prompt: {streamed['sweep'][0].experts} of {sizes['experts']['count']}")
+            print(f"experts used by the first prompt: {streamed['sweep'][0].experts} of {sizes['experts']}")
             print(f"peak memory: {d.peak_bytes() / GB:.2f} GB of {budget / GB:.2f}{', in a cgroup' if prefix else ''}")
         report(resident, streamed, (rate + fio_rate(largest)) / 2)
         if args.peer and prefix:

@@ -1,9 +1,9 @@
 #include "weights-cache/checkpoint.h"
 
-#include <jansson.h>
 #include <sodium.h>
 
 #include "base/files.h"
+#include "base/json/json.h"
 #include "weights-cache/parallel.h"
 
 #define INDEX_NAME "model.safetensors.index.json"
@@ -11,72 +11,83 @@
 #define MAX_INDEX_BYTES (256 * KD_MIB)
 enum { MAX_SHARDS = 4096, MAX_PARSING_THREADS = 8 };
 
-/* Makes the index's shards the keys of `names`. The shards' own headers say which tensors they hold. */
-static int read_index(const char *path, json_t *names, kd_error *err) {
-    KD_AUTO_BUFFER text = {0};
-    KD_TRY(kd_read_text_file(path, MAX_INDEX_BYTES, &text, err));
-    json_error_t syntax;
-    json_auto_t *index = json_loadb(text.data, text.size, 0, &syntax);
-    if (!index && strstr(text.data, "git-lfs"))
-        return kd_fail(err, -EBADMSG, "%s is a Git LFS pointer, not the index: run `git lfs pull` there", path);
-    if (!index)
-        return kd_fail(err, -EBADMSG, "%s is not valid JSON: line %d: %s", path, syntax.line, syntax.text);
-    const char *tensor;
-    json_t *shard;
-    json_object_foreach (json_object_get(index, "weight_map"), tensor, shard) {
-        const char *name = json_string_value(shard);
-        if (!name || strchr(name, '/'))
-            return kd_fail(err, -EBADMSG, "%s: tensor %.200s: expected the name of a file beside it", path, tensor);
-        if (json_object_set_new(names, name, json_null()) < 0)
-            return kd_no_memory(err);
-    }
-    if (json_object_size(names) == 0 || json_object_size(names) > MAX_SHARDS)
-        return kd_fail(err, -EBADMSG, "%s: expected a weight_map of 1 to %d shards, found %zu", path, MAX_SHARDS,
-                       json_object_size(names));
-    return 0;
-}
-
-static int list_shards(wc_checkpoint *c, const char *folder, json_t *names, kd_error *err) {
-    if (!(c->listing = kd_join_path(folder, INDEX_NAME)))
-        return kd_no_memory(err);
-    int r = read_index(c->listing, names, err);
-    if (r != -ENOENT)
-        return r;
-    free(c->listing);
-    if (!(c->listing = kd_join_path(folder, SINGLE_NAME)) || json_object_set_new(names, SINGLE_NAME, json_null()) < 0)
-        return kd_no_memory(err);
-    if (access(c->listing, F_OK) < 0)
-        return kd_fail(err, -ENOENT, "%s: expected " INDEX_NAME " or " SINGLE_NAME ", found neither", folder);
-    return 0;
-}
-
-typedef struct opening {
+typedef struct shard_list {
     const char *folder;
-    const char *names[MAX_SHARDS];
     bool direct;
+    char *names[MAX_SHARDS]; /* sorted */
+    size_t count;
     wc_shard *shards;
-} opening;
+} shard_list;
 
-static int open_shard(void *job, size_t shard, kd_error *err) {
-    const opening *o = job;
-    KD_AUTO_FREE char *path = kd_join_path(o->folder, o->names[shard]);
-    return path ? wc_shard_open(path, o->direct, &o->shards[shard], err) : kd_no_memory(err);
+static void shard_list_release(shard_list *list) {
+    while (list->count > 0)
+        free(list->names[--list->count]);
 }
 
 static int compare_names(const void *a, const void *b) {
     return strcmp(*(const char *const *)a, *(const char *const *)b);
 }
 
-static int open_shards(wc_checkpoint *c, const char *folder, bool direct, size_t threads, kd_error *err) {
-    json_auto_t *names = json_object();
-    KD_TRY(list_shards(c, folder, names, err));
-    if (!(c->shards = calloc(json_object_size(names), sizeof *c->shards)))
+static int list_once(shard_list *list, const char *name, kd_error *err) {
+    if (bsearch(&name, list->names, list->count, sizeof *list->names, compare_names))
+        return 0;
+    if (list->count == MAX_SHARDS)
+        return kd_fail(err, -E2BIG, "%s has more than the limit of %d shards", list->folder, MAX_SHARDS);
+    if (!(list->names[list->count++] = strdup(name)))
         return kd_no_memory(err);
-    opening job = {.folder = folder, .direct = direct, .shards = c->shards};
-    for (void *at = json_object_iter(names); at; at = json_object_iter_next(names, at))
-        job.names[c->shard_count++] = json_object_iter_key(at);
-    qsort(job.names, c->shard_count, sizeof *job.names, compare_names);
-    return wc_parallel(kd_min(threads, MAX_PARSING_THREADS), c->shard_count, open_shard, &job, err);
+    qsort(list->names, list->count, sizeof *list->names, compare_names);
+    return 0;
+}
+
+/* Only the shards' names are taken from the index. Their own headers say which tensors they hold. */
+static int read_index(const char *path, shard_list *list, kd_error *err) {
+    KD_AUTO_BUFFER text = {0};
+    KD_TRY(kd_read_text_file(path, MAX_INDEX_BYTES, &text, err));
+    if (kd_slice_starts_with(kd_buffer_slice(&text), WC_LFS_POINTER))
+        return kd_fail(err, -EBADMSG, "%s is a Git LFS pointer, not the index: run `git lfs pull` there", path);
+    KD_AUTO_JSON_DOC document = {0};
+    kd_json *index;
+    if (kd_json_parse(&document, kd_buffer_slice(&text), KD_JSON_STRICT, &index, err) < 0)
+        return kd_fail(err, -EBADMSG, "%s is damaged or half downloaded: %s", path, err->message);
+    const kd_json *map = kd_json_get(index, "weight_map");
+    if (!kd_json_is(map, KD_JSON_OBJECT) || map->count == 0)
+        return kd_fail(err, -EBADMSG, "%s: expected a weight_map that names each tensor's shard", path);
+    KD_JSON_EACH (shard, map) {
+        if (!kd_json_is(shard, KD_JSON_STRING) || strchr(shard->text.data, '/'))
+            return kd_fail(err, -EBADMSG, "%s: tensor %.200s: expected the name of a file beside the index", path,
+                           shard->key.data);
+        KD_TRY(list_once(list, shard->text.data, err));
+    }
+    return 0;
+}
+
+static int list_shards(wc_checkpoint *c, shard_list *list, kd_error *err) {
+    if (!(c->listing = kd_join_path(list->folder, INDEX_NAME)))
+        return kd_no_memory(err);
+    int r = read_index(c->listing, list, err);
+    if (r != -ENOENT)
+        return r;
+    free(c->listing);
+    if (!(c->listing = kd_join_path(list->folder, SINGLE_NAME)))
+        return kd_no_memory(err);
+    if (access(c->listing, F_OK) < 0)
+        return kd_fail(err, -ENOENT, "%s: expected " INDEX_NAME " or " SINGLE_NAME ", found neither", list->folder);
+    return list_once(list, SINGLE_NAME, err);
+}
+
+static int open_shard(void *job, size_t shard, kd_error *err) {
+    const shard_list *list = job;
+    KD_AUTO_FREE char *path = kd_join_path(list->folder, list->names[shard]);
+    return path ? wc_shard_open(path, list->direct, &list->shards[shard], err) : kd_no_memory(err);
+}
+
+static int open_shards(wc_checkpoint *c, const char *folder, bool direct, size_t threads, kd_error *err) {
+    KD_CLEANUP(shard_list_release) shard_list list = {.folder = folder, .direct = direct};
+    KD_TRY(list_shards(c, &list, err));
+    if (!(c->shards = list.shards = calloc(list.count + 1, sizeof *c->shards)))
+        return kd_no_memory(err);
+    c->shard_count = list.count;
+    return wc_parallel(kd_min(threads, MAX_PARSING_THREADS), list.count, open_shard, &list, err);
 }
 
 static int add_names(wc_checkpoint *c, wc_shard *shard, kd_error *err) {

@@ -2,11 +2,11 @@
 
 #include <endian.h>
 #include <fcntl.h>
-#include <jansson.h>
 #include <sodium.h>
 #include <sys/stat.h>
 
 #include "base/files.h"
+#include "base/json/json.h"
 
 #define MAX_HEADER_BYTES (100 * KD_MIB)
 #define WHOLLY_HASHED_BYTES (8 * KD_MIB)
@@ -26,12 +26,11 @@ static int fail_truncated(const wc_file *file, size_t needed, kd_error *err) {
 }
 
 static int read_header_length(const wc_file *file, size_t *out, kd_error *err) {
-    static const char LFS[] = "version https://git-lfs";
-    char start[sizeof LFS] = {0};
+    char start[sizeof WC_LFS_POINTER] = {0};
     if (file->size <= LENGTH_BYTES)
         return fail_truncated(file, LENGTH_BYTES + 1, err);
     KD_TRY(read_bytes(file, start, kd_min(file->size, sizeof start - 1), 0, err));
-    if (strcmp(start, LFS) == 0)
+    if (strcmp(start, WC_LFS_POINTER) == 0)
         return kd_fail(err, -EBADMSG, "%s is a Git LFS pointer, not the weights: run `git lfs pull` there", file->path);
     if (memcmp(start, "GGUF", 4) == 0)
         return kd_fail(err, -EBADMSG, "%s is a GGUF file, not safetensors: get the model with `kimi pull`", file->path);
@@ -49,32 +48,30 @@ static int read_header_length(const wc_file *file, size_t *out, kd_error *err) {
 }
 
 /* A list of at most `most` sizes. */
-static bool read_sizes(const json_t *list, size_t most, size_t *out) {
-    if (!json_is_array(list) || json_array_size(list) > most)
+static bool read_sizes(const kd_json *list, size_t most, size_t *out) {
+    if (!kd_json_is(list, KD_JSON_ARRAY) || list->count > most)
         return false;
-    size_t i;
-    const json_t *item;
-    json_array_foreach (list, i, item) {
-        if (!json_is_integer(item) || json_integer_value(item) < 0)
+    KD_JSON_EACH (item, list) {
+        char *end;
+        if (!kd_json_is(item, KD_JSON_NUMBER) || (*out++ = strtoull(item->text.data, &end, 10)) > INT64_MAX || *end)
             return false;
-        out[i] = (size_t)json_integer_value(item);
     }
     return true;
 }
 
-static int read_tensor(const json_t *entry, const wc_file *file, size_t data_start, wc_tensor *t, kd_error *err) {
-    const char *dtype = json_string_value(json_object_get(entry, "dtype")) ?: "nothing";
-    while (t->dtype < KD_LEN(WC_DTYPE_NAMES) && strcmp(dtype, WC_DTYPE_NAMES[t->dtype]) != 0)
+static int read_tensor(const kd_json *entry, const wc_file *file, size_t data_start, wc_tensor *t, kd_error *err) {
+    const kd_json *dtype = kd_json_get(entry, "dtype"), *shape = kd_json_get(entry, "shape");
+    while (t->dtype < KD_LEN(WC_DTYPE_NAMES) && !kd_json_is_text(dtype, WC_DTYPE_NAMES[t->dtype]))
         t->dtype++;
     if (t->dtype == KD_LEN(WC_DTYPE_NAMES))
-        return kd_fail(err, -ENOTSUP, "expected the type BF16, F32 or U8, found %.20s", dtype);
-    const json_t *shape = json_object_get(entry, "shape");
+        return kd_fail(err, -ENOTSUP, "expected the type BF16, F32 or U8, found %.20s",
+                       kd_json_is(dtype, KD_JSON_STRING) ? dtype->text.data : kd_json_describe(dtype));
     size_t range[2] = {1, 0};
     if (!read_sizes(shape, WC_MAX_RANK, t->shape))
         return kd_fail(err, -EBADMSG, "expected a shape of up to %d sizes", WC_MAX_RANK);
-    if (!read_sizes(json_object_get(entry, "data_offsets"), 2, range) || range[0] > range[1])
+    if (!read_sizes(kd_json_get(entry, "data_offsets"), 2, range) || range[0] > range[1])
         return kd_fail(err, -EBADMSG, "expected two ascending data_offsets");
-    t->rank = json_array_size(shape);
+    t->rank = shape->count;
     t->bytes = (wc_extent){file, data_start + range[0], range[1] - range[0]};
     size_t size = ITEM_BYTES[t->dtype];
     for (size_t i = 0; i < t->rank; i++)
@@ -86,23 +83,24 @@ static int read_tensor(const json_t *entry, const wc_file *file, size_t data_sta
 
 static int read_tensors(wc_shard *shard, const char *header, size_t length, kd_error *err) {
     const wc_file *file = &shard->file;
-    json_error_t syntax;
-    json_auto_t *root = json_loadb(header, length, 0, &syntax);
-    if (!json_is_object(root))
-        return kd_fail(err, -EBADMSG, "%s has a damaged header: %s", file->path, root ? "not an object" : syntax.text);
-    json_object_del(root, "__metadata__");
-    shard->tensors = calloc(json_object_size(root) + 1, sizeof *shard->tensors);
-    if (!shard->tensors)
+    KD_AUTO_JSON_DOC document = {0};
+    kd_json *root;
+    if (kd_json_parse(&document, (kd_slice){header, length}, KD_JSON_STRICT, &root, err) < 0)
+        return kd_fail(err, -EBADMSG, "%s has a damaged header: %s", file->path, err->message);
+    if (!kd_json_is(root, KD_JSON_OBJECT))
+        return kd_fail(err, -EBADMSG, "%s: expected an object as its header, found %s", file->path,
+                       kd_json_describe(root));
+    if (!(shard->tensors = calloc(root->count + 1, sizeof *shard->tensors)))
         return kd_no_memory(err);
-    const char *name;
-    json_t *entry;
     size_t end = 0;
-    json_object_foreach (root, name, entry) {
+    KD_JSON_EACH (entry, root) {
+        if (kd_slice_is(entry->key, "__metadata__"))
+            continue;
         wc_tensor *t = &shard->tensors[shard->tensor_count++];
-        if (!(t->name = strdup(name)))
+        if (!(t->name = strdup(entry->key.data)))
             return kd_no_memory(err);
         if (read_tensor(entry, file, LENGTH_BYTES + length, t, err) < 0)
-            return kd_fail(err, err->code, "%s: tensor %.200s: %s", file->path, name, err->message);
+            return kd_fail(err, err->code, "%s: tensor %.200s: %s", file->path, t->name, err->message);
         end = kd_max(end, t->bytes.offset + t->bytes.size);
     }
     return end > file->size ? fail_truncated(file, end, err) : 0;

@@ -2,10 +2,15 @@
 #pragma once
 
 #define HASH_NONFATAL_OOM 1
+#define HASH_FUNCTION(key, length, hash) ((hash) = (unsigned)XXH3_64bits((key), (length)))
 #include <uthash.h>
+#include <xxhash.h>
 
 #include "base/digest.h"
 #include "weights-cache/file.h"
+
+/* How a file starts that Git has put in place of a large one. */
+#define WC_LFS_POINTER "version https://git-lfs"
 
 enum { WC_MAX_RANK = 6 };
 

@@ -6,6 +6,7 @@
 
 #include "base/log.h"
 #include "kernels/cpu/cpu.h"
+#include "kernels/profile.h"
 
 enum { NODE_WORDS = 16, NODE_BITS = NODE_WORDS * 64 };
 
@@ -27,7 +28,8 @@ int open_backend(const load_settings *settings, size_t threads, kn_backend **out
     kn_isa best = kn_cpu_best_isa(), cap = CAPS[settings->isa];
     if (best == KN_SCALAR)
         kd_log(KD_WARNING, "this processor lacks AVX2, so the scalar kernels are used, which are slow");
-    return kn_cpu_open(cap < best ? cap : best, threads, out, err);
+    KD_TRY(kn_cpu_open(cap < best ? cap : best, threads, out, err));
+    return settings->profile ? kn_profile_open(*out, out, err) : 0;
 }
 
 /* A policy that the administrator chose, as with numactl, stays. */

@@ -3,32 +3,14 @@
 #include <malloc.h>
 #include <sodium.h>
 
-#include "base/files.h"
+#include "base/buffer.h"
 #include "base/host/memory.h"
 #include "base/log.h"
 #include "base/size_text.h"
 #include "kernels/cpu/cpu.h"
 #include "kimid/load/device.h"
-#include "kimid/load/local_experts.h"
+#include "kimid/load/loader.h"
 #include "kimid/load/names.h"
-#include "kimid/load/packing.h"
-
-typedef enum quant_origin { QUANT_GIVEN, QUANT_CHOSEN, QUANT_RECORDED } quant_origin;
-
-struct loader {
-    load_settings settings;
-    char *folder, *name;
-    model model;
-    wc_checkpoint *checkpoint; /* NULL for a plan from the config alone */
-    pack_site site;
-    tensor_table table;
-    memory_plan plan;
-    quant_origin quant_origin;
-    meter meter;
-    storage storage;
-    local_experts experts;
-    const char *_Atomic io_path; /* set once storage.io is */
-};
 
 static void report_unused(const wc_checkpoint *checkpoint) {
     const wc_tensor *first = NULL;
@@ -205,42 +187,4 @@ const char *loader_name(const loader *l) {
 
 load_progress loader_progress(loader *l) {
     return meter_read(&l->meter);
-}
-
-void loader_plan_text(const loader *l, kd_buffer *out) {
-    static const char *const ORIGINS[] = {"", " (chosen by auto)", " (chosen by auto at an earlier start)"};
-    const model *m = &l->model;
-    kd_buffer_printf(out, "%s: %s at %s%s, on %s (%s) with %zu thread%s\n", l->name, model_type_name(m->config.type),
-                     MODEL_QUANT_NAMES[m->quant], ORIGINS[l->quant_origin], m->backend->name, m->backend->device,
-                     l->settings.threads, l->settings.threads == 1 ? "" : "s");
-    if (!l->checkpoint)
-        kd_buffer_append_text(out, "planned from config.json alone, as no weights are here\n");
-    plan_write_text(&l->plan, &m->config, out);
-}
-
-json_t *loader_plan_json(const loader *l) {
-    static const char *const ORIGINS[] = {"setting", "auto", "recorded"};
-    const model *m = &l->model;
-    json_auto_t *plan = json_pack("{so? ss ss ss ss ss sI sb}", "model", json_string(l->name), "model_type",
-                                  model_type_name(m->config.type), "quant", MODEL_QUANT_NAMES[m->quant], "quant_from",
-                                  ORIGINS[l->quant_origin], "backend", m->backend->name, "device", m->backend->device,
-                                  "threads", (json_int_t)l->settings.threads, "config_only", l->checkpoint == NULL);
-    return json_object_update_new(plan, plan_to_json(&l->plan, &m->config)) < 0 ? NULL : KD_MOVE(plan);
-}
-
-/* A line of /proc/self/status, in bytes. */
-static json_int_t memory_figure(const kd_buffer *status, const char *label) {
-    const char *line = strstr(kd_buffer_text(status), label);
-    return line ? strtoll(line + strlen(label), NULL, 10) * 1024 : 0;
-}
-
-json_t *loader_status_json(loader *l) {
-    KD_AUTO_BUFFER status = {0};
-    kd_read_file("/proc/self/status", KD_MIB, &status, NULL);
-    const char *io_path = l->io_path;
-    wc_io_counters disk = io_path ? wc_io_count(l->storage.io) : (wc_io_counters){0};
-    return json_pack("{sI sI ss? sI sf sf sI sI}", "memory_bytes", memory_figure(&status, "VmRSS:"),
-                     "peak_memory_bytes", memory_figure(&status, "VmHWM:"), "io", io_path, "read_bytes",
-                     (json_int_t)disk.bytes, "read_seconds", disk.busy_seconds, "waited_seconds", disk.waited_seconds,
-                     "expert_hits", (json_int_t)l->experts.hits, "expert_misses", (json_int_t)l->experts.misses);
 }

@@ -25,6 +25,7 @@ typedef struct load_settings {
     const char *device;
     load_isa isa;
     load_io io;
+    bool profile;
 } load_settings;
 extern const kd_setting LOAD_SETTINGS[];
 
@@ -63,3 +64,7 @@ void loader_plan_text(const loader *l, kd_buffer *out);
 json_t *loader_plan_json(const loader *l);
 /* The memory in use, and counters of the disk and the expert store. */
 json_t *loader_status_json(loader *l);
+/* The device, and what a token costs: bytes when decoded, and multiply-adds in a prompt. */
+json_t *loader_compute_json(const loader *l);
+/* The time spent in each operation; NULL without the setting. */
+json_t *loader_profile_json(const loader *l);

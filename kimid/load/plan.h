@@ -25,7 +25,7 @@ typedef struct memory_plan {
     weight_sizes weights;
     size_t memory;
     size_t least, resident; /* the budgets to run at all, and with nothing read from the disk */
-    size_t daemon;                /* for the program, its vocabulary and its buffers */
+    size_t daemon;          /* for the program, its vocabulary and its buffers */
     size_t scratch;
     size_t resident_layers; /* the first so many; the others stream */
     size_t layer_bytes;     /* for those, and for two of the others */
@@ -41,5 +41,7 @@ int plan_make(const model_config *config, const tensor_table *table, model_quant
 /* What `--quant auto` means for this model and budget. */
 model_quant plan_choose_quant(const model_config *config, const tensor_table *table, const plan_request *request);
 
+/* The weights that decoding one token reads. */
+size_t plan_token_bytes(const memory_plan *plan, const model_config *config);
 void plan_write_text(const memory_plan *plan, const model_config *config, kd_buffer *out);
 json_t *plan_to_json(const memory_plan *plan, const model_config *config);

@@ -69,38 +69,42 @@ void plan_write_text(const memory_plan *plan, const model_config *config, kd_buf
         line(out, "pack file", w->pack, "on the disk, written once");
 }
 
-#define BYTES(size) ((json_int_t)(size))
+size_t plan_token_bytes(const memory_plan *plan, const model_config *config) {
+    return work_out(plan, config).used_per_token;
+}
 
 json_t *plan_to_json(const memory_plan *plan, const model_config *config) {
     const weight_sizes *w = &plan->weights;
-    const model_budget *b = &plan->budget;
     figures f = work_out(plan, config);
-    // clang-format off
-    return json_pack("{sI sI sI sb sI  s{sI sI sI sI} s{sI sI sI sI}  sI sI sI sI sI sI  s{sI sI} sI}",
-        "memory", BYTES(plan->memory),
-        "least_memory", BYTES(plan->least),
-        "resident_memory", BYTES(plan->resident),
-        "streaming", b->streaming,
-        "context", BYTES(b->context),
-        "dense",
-            "bytes", BYTES(f.dense),
-            "memory", BYTES(f.dense_memory),
-            "layers", BYTES(config->layer_count),
-            "resident", BYTES(plan->resident_layers),
-        "experts",
-            "bytes", BYTES(w->experts),
-            "memory", BYTES(plan->expert_bytes),
-            "count", BYTES(w->expert_count),
-            "resident", BYTES(f.resident_experts),
-        "vision_memory", BYTES(w->tower),
-        "state_memory", BYTES(b->state_bytes),
-        "scratch_memory", BYTES(plan->scratch),
-        "daemon_memory", BYTES(plan->daemon),
-        "step_rows", BYTES(b->step_rows),
-        "long_rows", BYTES(b->long_rows),
-        "per_token",
-            "bytes", BYTES(f.used_per_token),
-            "disk_bytes", BYTES(f.disk_per_token),
-        "pack_bytes", BYTES(w->pack));
-    // clang-format on
+    const struct {
+        const char *key;
+        size_t value;
+    } fields[] = {
+        {"context", plan->budget.context},
+        {"budget_bytes", plan->memory},
+        {"least_budget_bytes", plan->least},
+        {"resident_budget_bytes", plan->resident},
+        {"dense_bytes", f.dense_memory},
+        {"expert_bytes", plan->expert_bytes},
+        {"vision_bytes", w->tower},
+        {"state_bytes", plan->budget.state_bytes},
+        {"scratch_bytes", plan->scratch},
+        {"daemon_bytes", plan->daemon},
+        {"all_dense_bytes", f.dense},
+        {"all_expert_bytes", w->experts},
+        {"layers", config->layer_count},
+        {"resident_layers", plan->resident_layers},
+        {"experts", w->expert_count},
+        {"resident_experts", f.resident_experts},
+        {"step_rows", plan->budget.step_rows},
+        {"long_rows", plan->budget.long_rows},
+        {"token_bytes", f.used_per_token},
+        {"token_disk_bytes", f.disk_per_token},
+        {"pack_bytes", w->pack},
+    };
+    json_auto_t *object = json_pack("{sb}", "streaming", plan->budget.streaming);
+    for (size_t i = 0; i < KD_LEN(fields); i++)
+        if (json_object_set_new(object, fields[i].key, json_integer((json_int_t)fields[i].value)) < 0)
+            return NULL;
+    return KD_MOVE(object);
 }

@@ -25,5 +25,6 @@ const kd_setting LOAD_SETTINGS[] = {
     SETTING("isa", isa, CHOICE, .initial = "auto", .choices = ISAS, .help = "the widest instruction set to use"),
     SETTING("io", io, CHOICE, .initial = "auto", .choices = IO_PATHS,
             .help = "how weights are read: `threads` avoids io_uring, and `buffered` also O_DIRECT"),
+    SETTING("profile", profile, SWITCH, .help = "time each operation, for `kimi bench` and `kimi status`"),
     {0},
 };

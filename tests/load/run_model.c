@@ -38,12 +38,10 @@ void expect_same_logits(model *a, model *b, uint64_t seed) {
     cr_expect_arr_eq(first.values, second.values, sizeof first);
 }
 
-size_t figure(json_t *object, const char *path) {
+size_t figure(json_t *object, const char *key) {
     json_auto_t *owned = object;
-    const char *dot = strchr(path, '.');
-    const json_t *value = dot ? json_object_get(json_object_getn(owned, path, (size_t)(dot - path)), dot + 1)
-                              : json_object_get(owned, path);
-    cr_assert(json_is_integer(value), "%s", path);
+    const json_t *value = json_object_get(owned, key);
+    cr_assert(json_is_integer(value), "%s", key);
     return (size_t)json_integer_value(value);
 }
 
@@ -52,7 +50,7 @@ size_t least_memory(load_settings settings) {
     KD_AUTO(loader) *l = NULL;
     kd_error err = {0};
     cr_assert_eq(loader_open(&settings, &l, &err), 0, "%s", err.message);
-    return planned(l, "least_memory");
+    return planned(l, "least_budget_bytes");
 }
 
 const char *copy_fixture(const char *name) {

@@ -16,10 +16,10 @@ int run_prompt(model *m, uint64_t seed, size_t length, model_pause pause, logits
 logits logits_of(model *m, uint64_t seed);
 void expect_same_logits(model *a, model *b, uint64_t seed);
 
-/* An integer of a JSON object, by a path such as "experts.resident". It takes the reference. */
-size_t figure(json_t *object, const char *path);
-#define planned(loader, path) figure(loader_plan_json(loader), path)
-#define counted(loader, path) figure(loader_status_json(loader), path)
+/* An integer of a JSON object, whose reference it takes. */
+size_t figure(json_t *object, const char *key);
+#define planned(loader, key) figure(loader_plan_json(loader), key)
+#define counted(loader, key) figure(loader_status_json(loader), key)
 
 /* The least budget for these settings, whose `model` is a path. */
 size_t least_memory(load_settings settings);

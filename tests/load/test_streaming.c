@@ -20,11 +20,11 @@ Test(streaming, the_least_budget_gives_the_same_bits_on_every_path) {
             load_settings settings = {.model = MODELS[i], .quant = quant, .threads = 1, .io = (i + quant) % 3};
             loader *resident = tiny_loader(settings), *tight = load_with_spare(settings, 0);
             cr_assert(!loader_model(resident)->budget.streaming && loader_model(tight)->budget.streaming);
-            cr_assert_lt(planned(tight, "dense.resident"), planned(tight, "dense.layers"));
+            cr_assert_lt(planned(tight, "resident_layers"), planned(tight, "layers"));
             expect_same_logits(loader_model(resident), loader_model(tight), 1);
             expect_same_logits(loader_model(resident), loader_model(tight), 2);
             cr_expect_eq(counted(resident, "expert_misses"), 0);
-            cr_expect_gt(counted(tight, "expert_misses"), planned(tight, "experts.resident"));
+            cr_expect_gt(counted(tight, "expert_misses"), planned(tight, "resident_experts"));
         }
     }
 }
