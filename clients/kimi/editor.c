@@ -7,6 +7,7 @@
 #include <poll.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/ttydefaults.h>
 #include <wchar.h>
 
 #include "clients/kimi/input.h"
@@ -52,19 +53,27 @@ static unsigned char insert_newline(EditLine *line, int key) {
     return CC_REFRESH;
 }
 
+/* A line of a paste ends in CR, LF or both, and libedit has the terminal swap the two. */
+static void insert_pasted(EditLine *line, wchar_t c, wchar_t *line_end) {
+    bool is_end = c == '\r' || c == '\n', is_second_half = is_end && *line_end && c != *line_end;
+    *line_end = is_end && !is_second_half ? c : 0;
+    if (!is_second_half)
+        el_winsertstr(line, (wchar_t[]){is_end ? '\n' : c, 0});
+}
+
 static unsigned char insert_paste(EditLine *line, int key) {
     (void)key;
-    size_t matched = 0;
-    for (wchar_t c, previous = 0; PASTE_END[matched] && el_wgetc(line, &c) == 1; previous = c) {
+    wchar_t c, line_end = 0;
+    for (size_t matched = 0; PASTE_END[matched] && el_wgetc(line, &c) == 1;) {
         if (c == PASTE_END[matched]) {
             matched++;
             continue;
         }
         for (size_t i = 0; i < matched; i++)
-            el_winsertstr(line, (wchar_t[]){PASTE_END[i], 0});
+            insert_pasted(line, PASTE_END[i], &line_end);
         matched = c == PASTE_END[0];
-        if (!matched && !(previous == '\r' && c == '\n')) /* terminals send a line's end as CR */
-            el_winsertstr(line, (wchar_t[]){c == '\r' ? '\n' : c, 0});
+        if (!matched)
+            insert_pasted(line, c, &line_end);
     }
     return CC_REFRESH;
 }
@@ -73,10 +82,15 @@ static unsigned char end_message(EditLine *line, int key) {
     const LineInfoW *text = el_wline(line);
     bool is_command = text->lastchar > text->buffer && text->buffer[0] == '/';
     struct pollfd input = {STDIN_FILENO, POLLIN, 0};
-    if (!is_command && poll(&input, 1, PASTE_GAP_MILLISECONDS) > 0 && input.revents == POLLIN)
-        return insert_newline(line, key);
-    el_push(line, ACCEPT_KEY);
-    return CC_NORM;
+    wchar_t next[2] = {0};
+    if (!is_command && poll(&input, 1, PASTE_GAP_MILLISECONDS) > 0)
+        el_wgetc(line, next);
+    bool is_paste = next[0] && next[0] != '/' && next[0] != CTRL('D'); /* those two may be typed ahead */
+    if (!is_paste)
+        el_push(line, ACCEPT_KEY);
+    if (next[0])
+        el_wpush(line, next);
+    return is_paste ? insert_newline(line, key) : CC_NORM;
 }
 
 static void bind_key(EditLine *line, const char *keys, const char *name, unsigned char (*function)(EditLine *, int)) {
