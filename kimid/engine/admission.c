@@ -13,13 +13,14 @@ enum {
     QUANTUM = 1024,
     /* Background tasks leave room for a request of this size, which then need not wait for their step. */
     FOREGROUND_ROOM = 4096,
+    MUCH_SHORTER = 4,
 };
 
 /* The first task of the user who has the fewest running, and then of the one who has waited longest. */
-static task *next_in_line(const engine *e, int class) {
+static task *next_in_line(const engine *e, int class, size_t longest) {
     task *best = NULL, *t;
     DL_FOREACH (e->queue, t) {
-        if (t->request.background != class || t->held)
+        if (t->request.background != class || t->held || t->request.length > longest)
             continue;
         const user *u = t->user, *other = best ? best->user : NULL;
         if (!other || u->running[class] < other->running[class] ||
@@ -87,7 +88,7 @@ static claim claim_on(const task *waiting, const task *t, double now) {
         return CLAIM_SHARE;
     /* Lines of a job are in no hurry. Nor does it help to swap one long prompt for another. */
     if ((class == BACKGROUND && t->user == waiting->user) ||
-        (!t->decoding && 4 * waiting->sequence->length > t->sequence->length))
+        (!t->decoding && MUCH_SHORTER * waiting->sequence->length > t->sequence->length))
         return CLAIM_NONE;
     return had_turn && t->user->running[class] >= waiting->user->running[class] ? CLAIM_TURN : CLAIM_NONE;
 }
@@ -133,7 +134,7 @@ static bool try_to_start(engine *e, task *t) {
         return false;
     while (!sequence_reserve(t->sequence, positions, headroom_for(e, t))) {
         if (!preempt_for(e, t, false)) {
-            e->blocked = t;
+            e->blocked = e->blocked ?: t;
             return false;
         }
     }
@@ -144,15 +145,29 @@ static bool try_to_start(engine *e, task *t) {
 }
 
 static void admit_class(engine *e, int class) {
-    for (task *t; !e->blocked && (t = next_in_line(e, class)) && try_to_start(e, t);)
+    for (task *t; !e->blocked && (t = next_in_line(e, class, SIZE_MAX)) && try_to_start(e, t);)
+        continue;
+}
+
+/* The first in line may have hours to wait for a long prompt's memory. While one runs, short requests may pass. */
+static void admit_past_blocked(engine *e) {
+    size_t longest = 0;
+    task *t;
+    DL_FOREACH (e->running, t) {
+        if (!t->decoding && !t->held)
+            longest = kd_max(longest, t->request.length);
+    }
+    while ((t = next_in_line(e, FOREGROUND, longest / MUCH_SHORTER)) && try_to_start(e, t))
         continue;
 }
 
 void admit_tasks(engine *e) {
     e->blocked = NULL;
-    task *owed = e->running_count[BACKGROUND] == 0 && background_owed(e) ? next_in_line(e, BACKGROUND) : NULL;
+    task *owed = e->running_count[BACKGROUND] == 0 && background_owed(e) ? next_in_line(e, BACKGROUND, SIZE_MAX) : NULL;
     if (owed)
         try_to_start(e, owed);
     admit_class(e, FOREGROUND);
+    if (e->blocked)
+        admit_past_blocked(e);
     admit_class(e, BACKGROUND);
 }

@@ -4,8 +4,7 @@
 #include "kimid/model/vision.h"
 #include "kimid/session/persist.h"
 
-/* Pages are small, and everything else is useless without them. A snapshot's tier lies below theirs. */
-enum { TIER_JOURNAL = 2, TIER_IMAGE = 5, TIER_BEST_SNAPSHOT = 6, TIER_PAGE = 7 };
+enum { TIER_JOURNAL = 2, TIER_IMAGE = 5, TIER_BEST_SNAPSHOT = 6 };
 
 static int bit_length(size_t n) {
     return n ? 64 - __builtin_clzll(n) : 0;
@@ -14,6 +13,24 @@ static int bit_length(size_t n) {
 static void raise_tier(item *it, int tier) {
     if (it->tier < tier)
         it->tier = tier < ITEM_TIERS ? tier : ITEM_TIERS - 1;
+}
+
+/* A place to resume from is worth the positions that it saves. */
+static int resumable_tier(size_t position) {
+    return (int)kd_min(1 + bit_length(position / PAGE), TIER_BEST_SNAPSHOT);
+}
+
+static int tier_of(const sequence *s, const item *it) {
+    switch (it->name.kind) {
+    case ITEM_PAGE: /* the others are useless without it */
+        return 1 + (int)kd_max(resumable_tier(s->position), TIER_JOURNAL);
+    case ITEM_JOURNAL:
+        return TIER_JOURNAL;
+    case ITEM_SNAPSHOT:
+        return it->level;
+    default:
+        return TIER_IMAGE;
+    }
 }
 
 /* Sets a quota and what is held under it, and reserves the greater. */
@@ -28,9 +45,10 @@ static bool account(sequence *s, int kind, size_t quota, size_t held, size_t hea
     return true;
 }
 
-/* What goes past the quota must leave room for others to start and to grow. */
+/* What goes past the quota must leave as much again for others, who need room to start and to grow. */
 static bool claim(sequence *s, item_kind kind, size_t bytes) {
-    return account(s, kind, s->quota[kind], s->held[kind] + bytes, s->cache->limit / 8);
+    size_t held = s->held[kind] + bytes, extra = held - kd_min(held, s->quota[kind]);
+    return account(s, kind, s->quota[kind], held, extra);
 }
 
 static void unclaim(sequence *s, item_kind kind, size_t bytes) {
@@ -144,14 +162,12 @@ item *holdings_create(sequence *s, item_kind kind, size_t bytes) {
 }
 
 void holdings_drop(sequence *s, item *it) {
-    static const int TIERS[ITEM_KINDS] = {
-        [ITEM_PAGE] = TIER_PAGE, [ITEM_JOURNAL] = TIER_JOURNAL, [ITEM_IMAGE] = TIER_IMAGE};
     if (!it)
         return;
     item_kind kind = it->name.kind;
     if (it->writer == s)
         it->writer = NULL;
-    raise_tier(it, (kind == ITEM_SNAPSHOT ? it->level : TIERS[kind]) + s->worth);
+    raise_tier(it, tier_of(s, it) + s->worth);
     /* The twin that kept it private may have been evicted since. */
     if (!it->shelf && it->name.length > 0 && it->buffer && !it->lost)
         cache_publish(s->cache, it, &it->name);
@@ -178,27 +194,22 @@ void holdings_set(sequence *s, item_table *table, size_t page, item *it) {
     table->buffers[page] = it ? it->buffer : NULL;
 }
 
-/* A place to resume from is worth the positions that it saves. */
-static int resumable_tier(const sequence *s, size_t position) {
-    return (int)kd_min(1 + bit_length(position / PAGE), TIER_BEST_SNAPSHOT) + s->worth;
-}
-
 /* The level rises with the roundest position passed since the last snapshot. Each level is half as dense as the one
  * below and lasts twice as long, so snapshots thin out geometrically with age. */
 void holdings_snapshot(sequence *s, item *state, size_t position, bool resumable) {
     int level = 1 + bit_length(s->last_snapshot / SNAPSHOT_INTERVAL ^ position / SNAPSHOT_INTERVAL);
     state->level = (int)kd_min(level, TIER_BEST_SNAPSHOT);
     if (resumable)
-        raise_tier(state, resumable_tier(s, position));
+        raise_tier(state, resumable_tier(position) + s->worth);
     state->writer = NULL;
     item_name name = sequence_name(s, ITEM_SNAPSHOT, position);
     cache_publish(s->cache, state, &name);
     s->last_snapshot = position;
 }
 
-void holdings_restored(item *snapshot) {
+void holdings_restored(item *snapshot, size_t position) {
     /* Used once, it was the end of a conversation that has now moved on. Used again, it ends a common prefix. */
-    snapshot->tier = snapshot->restores++ == 0 ? 0 : TIER_BEST_SNAPSHOT;
+    snapshot->tier = snapshot->restores++ == 0 ? 0 : resumable_tier(position);
 }
 
 void holdings_move(sequence *s, size_t position, item *state) {
@@ -235,7 +246,7 @@ void sequence_release(sequence *s, sequence_worth worth) {
     if (s->state && s->state->writer == s)
         holdings_snapshot(s, s->state, s->position, true);
     else if (s->state)
-        raise_tier(s->state, resumable_tier(s, s->position));
+        raise_tier(s->state, resumable_tier(s->position) + s->worth);
     holdings_drop(s, KD_MOVE(s->state));
 
     size_t shared_bytes = 0;

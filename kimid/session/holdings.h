@@ -30,6 +30,6 @@ void holdings_publish(sequence *s, item *it, size_t page);
 /* Makes a state of its own a snapshot. `resumable` says that a later request will likely start there. */
 void holdings_snapshot(sequence *s, item *state, size_t position, bool resumable);
 /* Revalues a snapshot that was just borrowed. */
-void holdings_restored(item *snapshot);
+void holdings_restored(item *snapshot, size_t position);
 /* Takes `state` as the one at `position`, and lets go of what lies behind. */
 void holdings_move(sequence *s, size_t position, item *state);

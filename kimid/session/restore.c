@@ -64,7 +64,7 @@ static void take_page(sequence *s, size_t page, size_t reach) {
 static void restore_snapshot(sequence *s, match snapshot, size_t reach) {
     bool within_quota = holdings_borrow(s, snapshot.item);
     assert(within_quota);
-    holdings_restored(snapshot.item);
+    holdings_restored(snapshot.item, snapshot.end);
     for (size_t page = s->position / PAGE; page * PAGE < snapshot.end; page++)
         take_page(s, page, reach);
     /* Journals that were taken for a replay may lie anywhere ahead, and would use up the quota. */

@@ -1,0 +1,2 @@
+pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
+kimid_tests(engine USES kimid_engine test_tiny_model PkgConfig::XXHASH)
