@@ -239,7 +239,11 @@ int engine_start(model *m, const engine_settings *settings, engine **out, kd_err
     KD_AUTO(engine) *e = malloc(sizeof *e);
     if (!e)
         return kd_no_memory(err);
-    *e = (engine){.model = m, .settings = *settings, .lock = PTHREAD_MUTEX_INITIALIZER, .short_budget = 32};
+    *e = (engine){.model = m,
+                  .settings = *settings,
+                  .lock = PTHREAD_MUTEX_INITIALIZER,
+                  .short_budget = 32,
+                  .long_rows = m->budget.long_rows};
     pthread_condattr_t monotonic;
     pthread_condattr_init(&monotonic);
     pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);

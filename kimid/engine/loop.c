@@ -13,6 +13,8 @@
 #define DEEPEST_DEBT 10.0
 #define SHORT_STEP_SECONDS 0.2
 #define LEAST_SHORT_BUDGET 8.0
+#define LONG_STEP_SECONDS 4.0
+#define LEAST_LONG_ROWS 512 /* fewer would spend their time reading the experts */
 #define REPORT_SECONDS 0.25
 #define WAITING_SECONDS 0.05 /* between looks at tasks that are waiting for time to pass */
 
@@ -68,6 +70,12 @@ static void adjust_budget(engine *e, const step *s) {
     double fitting = s->prompt_cost * fmax(SHORT_STEP_SECONDS, 2 * e->decode_seconds) / s->seconds;
     e->short_budget =
         fmin(fmax((e->short_budget + fitting) / 2, LEAST_SHORT_BUDGET), fmin(2 * e->short_budget, (double)s->capacity));
+}
+
+/* Other long prompts wait for a whole step, so it is kept to seconds, unless each step reads the disk through. */
+static void adjust_long_rows(engine *e, const step *s) {
+    if (!e->model->budget.streaming && !s->replay && s->prompt_rows >= LEAST_LONG_ROWS)
+        e->long_rows = (size_t)fmax(LEAST_LONG_ROWS, (double)s->prompt_rows * LONG_STEP_SECONDS / s->seconds);
 }
 
 static bool slow_work_is_urgent(const engine *e) {
@@ -180,11 +188,14 @@ static void run_long_piece(engine *e) {
     step *s = &e->long_step;
     if (s->phase == STEP_COMPUTING)
         step_advance(e, s, (model_pause){during_long_step, e});
-    if (s->phase == STEP_DELIVERING)
+    bool computed = s->phase == STEP_DELIVERING;
+    if (computed)
         results_deliver(e, s);
     end_long_piece(e);
-    if (s->phase == STEP_IDLE)
+    if (computed && s->phase == STEP_IDLE) {
         measure(e, s);
+        adjust_long_rows(e, s);
+    }
 }
 
 static bool run_slow_piece(engine *e) {

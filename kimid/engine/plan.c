@@ -96,7 +96,7 @@ static void add_prompts(engine *e, step *s, size_t count, size_t room, bool allo
         if (exclusive && (s->member_count > 0 || !allow_exclusive))
             continue;
         double cost = row_cost(t->sequence, replay);
-        size_t rows = kd_min(kd_min(work.rows, rows_in_window(t)), (exclusive ? s->capacity : room) - s->rows);
+        size_t rows = kd_min(kd_min(work.rows, rows_in_window(t)), (replay ? s->capacity : room) - s->rows);
         rows = (size_t)fmin((double)rows, ceil((budget - s->prompt_cost) / cost));
         s->replay = replay;
         if (!step_add(e, s, t, rows))
@@ -144,7 +144,8 @@ static bool fill(engine *e, step *s, bool background) {
     bool allow_exclusive = !s->exclusive || decoders == 0; /* streams never miss two steps running */
     step_clear(s);
     s->background = background;
-    add_prompts(e, s, prompts, s->capacity - decoders, allow_exclusive);
+    size_t room = s->capacity - decoders;
+    add_prompts(e, s, prompts, s == &e->long_step ? kd_min(room, e->long_rows) : room, allow_exclusive);
     if (!s->exclusive)
         add_decoders(e, s, decoders);
     return step_begin(s);

@@ -146,6 +146,7 @@ struct engine {
     bool stirred;     /* a task changed its state, so look again before sleeping */
 
     double short_budget;      /* the prompt cost that fits in a short step */
+    size_t long_rows;         /* of prompts in the next long step */
     double decode_seconds;    /* of the last short step without prompt rows */
     double slice;             /* seconds that slow work may take before the next short step */
     double slow_since;        /* when it last took over */

@@ -221,6 +221,8 @@ void cache_publish(cache *c, item *it, const item_name *name) {
 }
 
 void cache_add_file(cache *c, const file_content *file) {
+    if (file->time > c->last_time) /* even if the system's clock was set back */
+        c->last_time = file->time;
     item_kind kind = file->name.kind;
     if ((kind < ITEM_IMAGE && file->bytes != cache_item_bytes(c, kind)) || find_equivalent(c, &file->name))
         return;

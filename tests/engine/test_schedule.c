@@ -79,6 +79,15 @@ Test(schedule, a_lone_prompt_is_one_step) {
     cr_assert(steps_seen == 1 && rows_seen == 512);
 }
 
+Test(schedule, a_replay_reads_no_expert) {
+    rig_load(&LINEAR);
+    tap_experts(count_steps);
+    rig_start();
+    run(context_new(1, 500), 0);
+    cr_assert_eq(run(context_new(1, 400), 0).replayed, 399);
+    cr_assert_eq(rows_seen, 500 + 1);
+}
+
 static request *stream, *latecomer;
 static size_t tokens_at_last_step, steps_without_tokens;
 
