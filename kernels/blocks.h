@@ -36,6 +36,11 @@ static inline uint32_t kn_bits_of_float(float value) {
     return bits;
 }
 
+/* Of the low 16 bits. */
+static inline float kn_float_of_bf16(uint32_t bits) {
+    return kn_float_of_bits(bits << 16);
+}
+
 /* What multiplies KN_MXFP4_LEVELS. Byte 0 gives zero, and 255, which stands for NaN, gives infinity. */
 static inline float kn_mxfp4_scale(uint8_t byte) {
     return kn_float_of_bits((uint32_t)byte << 23) * 0.5f;

@@ -26,10 +26,6 @@ size_t kn_matrix_bytes(kn_type type, size_t rows, size_t cols) {
     }
 }
 
-static float from_bf16(uint16_t bits) {
-    return kn_float_of_bits((uint32_t)bits << 16);
-}
-
 static void read_nibbles(int8_t *out, const uint8_t *codes, size_t bytes, const int8_t levels[16]) {
     for (size_t i = 0; i < bytes; i++) {
         out[2 * i] = levels[codes[i] & 15];
@@ -45,12 +41,12 @@ kn_levels kn_read_levels(const kn_matrix *matrix, size_t row, size_t block) {
         const kn_q8_block *from = (const kn_q8_block *)matrix->data + packed;
         for (size_t word = 0; word < KD_LEN(from->codes); word++)
             memcpy(out.levels + 4 * word, from->codes[word][lane], 4);
-        out.scale = from_bf16(from->scales[lane]);
+        out.scale = kn_float_of_bf16(from->scales[lane]);
     } else if (matrix->type == KN_Q4) {
         const kn_q4_block *from = (const kn_q4_block *)matrix->data + packed;
         for (size_t word = 0; word < KD_LEN(from->codes); word++)
             read_nibbles(out.levels + 8 * word, from->codes[word][lane], 4, KN_Q4_LEVELS);
-        out.scale = from_bf16(from->scales[lane]);
+        out.scale = kn_float_of_bf16(from->scales[lane]);
     } else {
         size_t stored = row * blocks + block;
         read_nibbles(out.levels, (const uint8_t *)matrix->data + stored * KN_BLOCK / 2, KN_BLOCK / 2, KN_MXFP4_LEVELS);
@@ -69,7 +65,7 @@ void kn_read_values(const kn_matrix *matrix, size_t row, size_t block, float out
         uint16_t stored[KN_BLOCK] = {0};
         memcpy(stored, (const char *)matrix->data + first * sizeof *stored, count * sizeof *stored);
         for (size_t i = 0; i < KN_BLOCK; i++)
-            out[i] = from_bf16(stored[i]);
+            out[i] = kn_float_of_bf16(stored[i]);
     } else {
         kn_levels stored = kn_read_levels(matrix, row, block);
         for (size_t i = 0; i < KN_BLOCK; i++)

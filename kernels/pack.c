@@ -1,15 +1,18 @@
 /* pack.c - converts weights to Q8 and Q4.
  *
  * Each block tries a few scales and keeps the one with the least squared error. A scale is rounded to BF16 before the
- * codes are chosen for it. The loops have fixed lengths and sum only integers, so the compiler turns them into vector
- * code of any width without changing a bit. */
+ * codes are chosen for it. A panel's rows are worked on side by side, and no sum crosses them, so the compiler turns
+ * the loops into vector code of any width without changing a bit. */
 #include <assert.h>
 #include <math.h>
 
 #include "base/numbers.h"
 #include "kernels/blocks.h"
+#include "kernels/exact_math.h"
 
 enum {
+    LANES = KN_PANEL_ROWS,
+    VALUES = KN_BLOCK * LANES, /* arrays of this length are [column][lane] */
     Q8_TRIES = 4,
     PEAK_BITS = 12, /* Q4 searches in fixed point, with a block's peak at 1 << PEAK_BITS */
     BF16_NAN = 0x7fc0,
@@ -22,164 +25,208 @@ static const float LEAST_PEAK = 0x1p-100f;
 static const int16_t Q4_TRIES[] = {-32, 27, -34, -30};
 
 typedef struct block {
-    float values[KN_BLOCK];
-    float peak; /* the largest magnitude */
+    _Alignas(64) float values[VALUES];
+    float peaks[LANES];           /* the value of the largest magnitude */
+    bool ordinary[LANES];         /* the others are searched as zeros with a peak of 1, */
+    uint16_t fixed_scales[LANES]; /* and get these scales */
 } block;
 
-static void read_block(block *out, const kn_matrix *source, size_t row, size_t index) {
-    size_t first = row * source->cols + index * KN_BLOCK;
-    uint32_t bits[KN_BLOCK];
-    if (source->type == KN_BF16) {
-        uint16_t stored[KN_BLOCK];
-        memcpy(stored, (const char *)source->data + first * sizeof *stored, sizeof stored);
-        for (size_t i = 0; i < KN_BLOCK; i++)
-            bits[i] = (uint32_t)stored[i] << 16;
-    } else {
-        memcpy(bits, (const char *)source->data + first * sizeof *bits, sizeof bits);
-    }
-    uint32_t peak = 0; /* magnitudes order as their bits do, with NaN on top */
-    for (size_t i = 0; i < KN_BLOCK; i++)
-        peak = (bits[i] & INT32_MAX) > peak ? bits[i] & INT32_MAX : peak;
-    memcpy(out->values, bits, sizeof bits);
-    out->peak = kn_float_of_bits(peak);
+/* Turns `words` 32-bit words of each of `rows` rows into [word][lane]. */
+static void gather(void *out, const char *from, size_t stride, size_t rows, size_t words) {
+    if (rows < LANES)
+        memset(out, 0, 4 * words * LANES);
+    for (size_t lane = 0; lane < rows; lane++)
+#pragma GCC unroll 16
+        for (size_t word = 0; word < words; word++)
+            memcpy((char *)out + 4 * (word * LANES + lane), from + lane * stride + 4 * word, 4);
 }
 
-/* In 256ths of a step, a value's low byte is its distance from the nearest code. */
-static float q8_error(const block *b, uint32_t scale, float least_scale) {
-    float inverse = 256 / kn_float_of_bits(scale << 16), step = kn_float_of_bits(scale << 16) / least_scale;
-    int32_t sum = 0;
-    for (size_t i = 0; i < KN_BLOCK; i++) {
-        int16_t distance = (int16_t)((int16_t)((uint32_t)(int32_t)(b->values[i] * inverse) << 8) >> 8);
-        sum += distance * distance;
+static void read_values(block *out, const kn_matrix *source, size_t first_row, size_t first_col) {
+    size_t rows = kd_min(LANES, source->rows - first_row), stride = kn_row_bytes(source->type, source->cols);
+    const char *from = (const char *)source->data + first_row * stride + kn_row_bytes(source->type, first_col);
+    if (source->type == KN_F32) {
+        gather(out->values, from, stride, rows, KN_BLOCK);
+        return;
     }
-    return (float)sum * step * step;
+    uint32_t pairs[KN_BLOCK / 2][LANES];
+    gather(pairs, from, stride, rows, KN_BLOCK / 2);
+    for (size_t pair = 0; pair < KN_BLOCK / 2; pair++)
+        for (size_t lane = 0; lane < LANES; lane++) {
+            out->values[2 * pair * LANES + lane] = kn_float_of_bf16(pairs[pair][lane]);
+            out->values[(2 * pair + 1) * LANES + lane] = kn_float_of_bf16(pairs[pair][lane] >> 16);
+        }
 }
 
-static uint16_t quantize_q8(const block *b, int8_t codes[restrict KN_BLOCK]) {
-    float least_scale = b->peak / 127.49f, least_error = INFINITY;
-    uint32_t first = (kn_bits_of_float(least_scale) + 0xffff) >> 16, best = first;
-    for (uint32_t scale = first; scale < first + Q8_TRIES; scale++) {
-        float error = q8_error(b, scale, least_scale);
-        best = error < least_error ? scale : best;
-        least_error = error < least_error ? error : least_error;
+static void find_peaks(block *b) {
+    uint32_t peaks[LANES] = {0}; /* with the sign turned to the bottom, bits order by magnitude, and NaN is on top */
+    for (size_t at = 0; at < VALUES; at += LANES)
+        for (size_t lane = 0; lane < LANES; lane++) {
+            uint32_t bits = kn_bits_of_float(b->values[at + lane]), turned = bits << 1 | bits >> 31;
+            peaks[lane] = turned > peaks[lane] ? turned : peaks[lane];
+        }
+    for (size_t lane = 0; lane < LANES; lane++) {
+        float peak = kn_float_of_bits(peaks[lane] >> 1 | peaks[lane] << 31);
+        b->ordinary[lane] = isfinite(peak) && fabsf(peak) >= LEAST_PEAK;
+        b->fixed_scales[lane] = isfinite(peak) ? 0 : BF16_NAN;
+        b->peaks[lane] = b->ordinary[lane] ? peak : 1;
+        for (size_t at = 0; !b->ordinary[lane] && at < VALUES; at += LANES)
+            b->values[at + lane] = 0;
     }
-    float inverse = 1 / kn_float_of_bits(best << 16);
-    for (size_t i = 0; i < KN_BLOCK; i++)
-        codes[i] = (int8_t)((int32_t)(b->values[i] * inverse + 128.5f) - 128);
-    return (uint16_t)best;
+}
+
+static void store_scales(uint16_t out[LANES], const block *b, const uint32_t scales[LANES]) {
+    for (size_t lane = 0; lane < LANES; lane++)
+        out[lane] = b->ordinary[lane] ? (uint16_t)scales[lane] : b->fixed_scales[lane];
+}
+
+/* Squared, in steps. */
+static void q8_errors(float errors[restrict LANES], const block *b, const float inverses[LANES]) {
+    for (size_t lane = 0; lane < LANES; lane++) {
+        float sum = 0;
+#pragma GCC unroll 32
+        for (size_t at = 0; at < VALUES; at += LANES) {
+            float steps = b->values[at + lane] * inverses[lane], distance = steps - (steps + KN_ROUNDER - KN_ROUNDER);
+            sum += distance * distance;
+        }
+        errors[lane] = sum;
+    }
+}
+
+static void choose_q8_scales(uint32_t best[restrict LANES], const block *b) {
+    float least_scales[LANES], least_errors[LANES], inverses[LANES], errors[LANES];
+    uint32_t first[LANES];
+    for (size_t lane = 0; lane < LANES; lane++) {
+        least_scales[lane] = fabsf(b->peaks[lane]) / 127.49f;
+        best[lane] = first[lane] = (kn_bits_of_float(least_scales[lane]) + 0xffff) >> 16;
+        least_errors[lane] = INFINITY;
+    }
+    for (uint32_t attempt = 0; attempt < Q8_TRIES; attempt++) {
+        for (size_t lane = 0; lane < LANES; lane++)
+            inverses[lane] = 1 / kn_float_of_bf16(first[lane] + attempt);
+        q8_errors(errors, b, inverses);
+        for (size_t lane = 0; lane < LANES; lane++) {
+            float step = kn_float_of_bf16(first[lane] + attempt) / least_scales[lane],
+                  error = errors[lane] * step * step;
+            best[lane] += (error < least_errors[lane]) * (first[lane] + attempt - best[lane]);
+            least_errors[lane] = error < least_errors[lane] ? error : least_errors[lane];
+        }
+    }
+}
+
+static void pack_q8(kn_q8_block *out, const block *b) {
+    uint32_t scales[LANES], words[KN_BLOCK / 4][LANES] = {0};
+    float inverses[LANES];
+    choose_q8_scales(scales, b);
+    for (size_t lane = 0; lane < LANES; lane++)
+        inverses[lane] = 1 / kn_float_of_bf16(scales[lane]);
+    for (size_t col = 0; col < KN_BLOCK; col++)
+        for (size_t lane = 0; lane < LANES; lane++) {
+            uint32_t code = kn_bits_of_float(b->values[col * LANES + lane] * inverses[lane] + KN_ROUNDER) & 0xff;
+            words[col / 4][lane] |= code << (unsigned)(col % 4 * 8);
+        }
+    store_scales(out->scales, b, scales);
+    memcpy(out->codes, words, sizeof words);
 }
 
 /* For values in half steps, rounded down, finds the nearest level, or its code. */
-static void nearest_levels(int8_t out[restrict KN_BLOCK], const int8_t halves[KN_BLOCK], bool as_codes) {
-    for (size_t i = 0; i < KN_BLOCK; i++) {
+static void nearest_levels(int16_t out[restrict VALUES], const int16_t halves[VALUES], bool as_codes) {
+    for (size_t i = 0; i < VALUES; i++) {
         int8_t found = as_codes ? 0 : KN_Q4_LEVELS[0];
 #pragma GCC unroll 16
         for (size_t code = 1; code < KD_LEN(KN_Q4_LEVELS); code++) {
             int8_t below = KN_Q4_LEVELS[code - 1], above = KN_Q4_LEVELS[code];
-            int8_t passed = (int8_t) - (halves[i] >= (int8_t)(below + above));
+            int8_t passed = (int8_t) - ((int8_t)halves[i] >= (int8_t)(below + above));
             found = (int8_t)(found + (passed & (as_codes ? 1 : above - below)));
         }
-        out[i] = found;
+        out[i] = (int16_t)found;
     }
 }
 
-/* A choice of levels, scaled by least squares: the scale is agreement / norm, and the error falls by the agreement
- * times that scale. */
-typedef struct q4_fit {
-    int32_t agreement, norm;
-} q4_fit;
-
-static q4_fit fit_q4(const int16_t fixed[KN_BLOCK], int16_t peak_level) {
-    int8_t halves[KN_BLOCK], levels[KN_BLOCK];
-    int16_t factor = (int16_t)(peak_level * (2 << (16 - PEAK_BITS)));
-    for (size_t i = 0; i < KN_BLOCK; i++)
-        halves[i] = (int8_t)(fixed[i] * factor >> 16);
+/* Places the peaks at one level, and fits scales to the levels that follow by least squares. Keeps a lane's scale if
+ * it takes more from the squared error than the best so far. */
+static void try_q4(float best[restrict LANES], float gains[restrict LANES], const int16_t fixed[VALUES],
+                   int16_t peak_level) {
+    int16_t halves[VALUES], levels[VALUES], factor = (int16_t)(peak_level * (2 << (16 - PEAK_BITS)));
+    for (size_t i = 0; i < VALUES; i++)
+        halves[i] = (int16_t)(fixed[i] * factor >> 16);
     nearest_levels(levels, halves, false);
-    q4_fit fit = {0};
-    for (size_t i = 0; i < KN_BLOCK; i++) {
-        fit.agreement += fixed[i] * levels[i];
-        fit.norm += levels[i] * levels[i];
+    for (size_t lane = 0; lane < LANES; lane++) {
+        int32_t agreement = 0;
+        uint16_t norm = 0;
+#pragma GCC unroll 32
+        for (size_t at = 0; at < VALUES; at += LANES) {
+            agreement += fixed[at + lane] * levels[at + lane];
+            norm += (uint16_t)(levels[at + lane] * levels[at + lane]);
+        }
+        float scale = (float)agreement / (float)(norm + (norm == 0)), gain = scale * (float)agreement;
+        best[lane] = gain > gains[lane] ? scale : best[lane];
+        gains[lane] = gain > gains[lane] ? gain : gains[lane];
     }
-    return fit;
 }
 
-static uint16_t quantize_q4(const block *b, int8_t codes[restrict KN_BLOCK]) {
-    int32_t positive = 0;
-    for (size_t i = 0; i < KN_BLOCK; i++)
-        positive |= b->values[i] == b->peak;
-    float unit = b->peak * (float)(2 * positive - 1) / (1 << PEAK_BITS), inverse = 1 / unit;
-    int16_t fixed[KN_BLOCK];
-    for (size_t i = 0; i < KN_BLOCK; i++)
-        fixed[i] = (int16_t)(int32_t)(b->values[i] * inverse);
-
-    float scales[KD_LEN(Q4_TRIES)], best_gain = 0;
-    size_t best = 0;
-    for (size_t i = 0; i < KD_LEN(Q4_TRIES); i++) {
-        q4_fit fit = fit_q4(fixed, Q4_TRIES[i]);
-        scales[i] = (float)fit.agreement / (float)fit.norm;
-        float gain = scales[i] * (float)fit.agreement;
-        best = gain > best_gain ? i : best;
-        best_gain = gain > best_gain ? gain : best_gain;
+static void choose_q4_scales(uint32_t scales[restrict LANES], const block *b) {
+    float inverses[LANES], best[LANES], gains[LANES] = {0};
+    int16_t fixed[VALUES];
+    for (size_t lane = 0; lane < LANES; lane++) {
+        inverses[lane] = (1 << PEAK_BITS) / b->peaks[lane];
+        best[lane] = 1;
     }
+    for (size_t at = 0; at < VALUES; at += LANES)
+        for (size_t lane = 0; lane < LANES; lane++)
+            fixed[at + lane] = (int16_t)(int32_t)(b->values[at + lane] * inverses[lane]);
+    for (size_t i = 0; i < KD_LEN(Q4_TRIES); i++)
+        try_q4(best, gains, fixed, Q4_TRIES[i]);
+    for (size_t lane = 0; lane < LANES; lane++)
+        scales[lane] = (kn_bits_of_float(best[lane] / inverses[lane]) + 0x8000) >> 16;
+}
 
-    uint32_t scale = (kn_bits_of_float(scales[best] * unit) + 0x8000) >> 16;
-    int8_t halves[KN_BLOCK];
-    inverse = 2 / kn_float_of_bits(scale << 16);
-    for (size_t i = 0; i < KN_BLOCK; i++)
-        halves[i] = (int8_t)((int32_t)(b->values[i] * inverse + 128) - 128);
+static void pack_q4(kn_q4_block *out, const block *b) {
+    uint32_t scales[LANES], words[KN_BLOCK / 8][LANES] = {0};
+    float inverses[LANES];
+    int16_t halves[VALUES], codes[VALUES];
+    choose_q4_scales(scales, b);
+    for (size_t lane = 0; lane < LANES; lane++)
+        inverses[lane] = 2 / kn_float_of_bf16(scales[lane]);
+    for (size_t at = 0; at < VALUES; at += LANES)
+        for (size_t lane = 0; lane < LANES; lane++)
+            halves[at + lane] = (int16_t)((int32_t)(b->values[at + lane] * inverses[lane] + 128) - 128);
     nearest_levels(codes, halves, true);
-    return (uint16_t)scale;
+    for (size_t col = 0; col < KN_BLOCK; col++)
+        for (size_t lane = 0; lane < LANES; lane++)
+            words[col / 8][lane] |= (uint32_t)codes[col * LANES + lane] << (unsigned)(col % 8 * 4);
+    store_scales(out->scales, b, scales);
+    memcpy(out->codes, words, sizeof words);
 }
 
-/* `out` starts as zeros. */
-static void pack_lane(const block *b, kn_type type, void *out, size_t lane) {
-    int8_t codes[KN_BLOCK];
-    if (!isfinite(b->peak)) {
-        (type == KN_Q8 ? ((kn_q8_block *)out)->scales : ((kn_q4_block *)out)->scales)[lane] = BF16_NAN;
-    } else if (b->peak < LEAST_PEAK) {
-        return;
-    } else if (type == KN_Q8) {
-        kn_q8_block *to = out;
-        to->scales[lane] = quantize_q8(b, codes);
-#pragma GCC unroll 8
-        for (size_t word = 0; word < KD_LEN(to->codes); word++)
-            memcpy(to->codes[word][lane], codes + 4 * word, 4);
-    } else {
-        kn_q4_block *to = out;
-        to->scales[lane] = quantize_q4(b, codes);
-        uint8_t pairs[KN_BLOCK / 2];
-        for (size_t i = 0; i < sizeof pairs; i++)
-            pairs[i] = (uint8_t)(codes[2 * i] | codes[2 * i + 1] << 4);
-        for (size_t word = 0; word < KD_LEN(to->codes); word++)
-            memcpy(to->codes[word][lane], pairs + 4 * word, 4);
-    }
+static void pack_blocks(const kn_matrix *source, kn_type type, void *out) {
+    size_t index = 0;
+    for (size_t row = 0; row < source->rows; row += KN_PANEL_ROWS)
+        for (size_t col = 0; col < source->cols; col += KN_BLOCK, index++) {
+            block b;
+            read_values(&b, source, row, col);
+            find_peaks(&b);
+            if (type == KN_Q8)
+                pack_q8((kn_q8_block *)out + index, &b);
+            else
+                pack_q4((kn_q4_block *)out + index, &b);
+        }
 }
 
-static void pack_panel(const kn_matrix *source, size_t first_row, kn_type type, char *out) {
-    size_t rows = kd_min(KN_PANEL_ROWS, source->rows - first_row), block_bytes = kn_matrix_bytes(type, 1, KN_BLOCK);
-    for (size_t index = 0; index < source->cols / KN_BLOCK; index++, out += block_bytes) {
-        block blocks[KN_PANEL_ROWS];
-        for (size_t lane = 0; lane < rows; lane++)
-            read_block(&blocks[lane], source, first_row + lane, index);
-        memset(out, 0, block_bytes);
-        for (size_t lane = 0; lane < rows; lane++)
-            pack_lane(&blocks[lane], type, out, lane);
-    }
+#ifdef __x86_64__
+__attribute__((flatten, target("avx2"))) static void pack_blocks_avx2(const kn_matrix *source, kn_type type,
+                                                                      void *out) {
+    pack_blocks(source, type, out);
 }
-
-__attribute__((flatten, target("avx2"))) static void pack_panel_avx2(const kn_matrix *source, size_t first_row,
-                                                                     kn_type type, char *out) {
-    pack_panel(source, first_row, type, out);
-}
+#endif
 
 void kn_pack(const kn_matrix *source, kn_type type, void *out) {
     assert(source->type == KN_F32 || source->type == KN_BF16);
     assert((type == KN_Q8 || type == KN_Q4) && source->cols % KN_BLOCK == 0);
-    for (size_t row = 0; row < source->rows; row += KN_PANEL_ROWS) {
-        char *panel = (char *)out + kn_matrix_bytes(type, row, source->cols);
-        if (__builtin_cpu_supports("avx2"))
-            pack_panel_avx2(source, row, type, panel);
-        else
-            pack_panel(source, row, type, panel);
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx2")) {
+        pack_blocks_avx2(source, type, out);
+        return;
     }
+#endif
+    pack_blocks(source, type, out);
 }

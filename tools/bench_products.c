@@ -13,9 +13,10 @@
 #include "kernels/cpu/cpu.h"
 
 #define ARENA_BYTES KD_GIB
-#define TRIAL_SECONDS 0.04
+#define CASE_SECONDS 0.25
+#define TRIAL_SECONDS 0.003 /* short, so that some trials meet no other program */
 
-enum { TRIALS = 7, MOST_EXPERTS = 8, MOST_ROWS = 512, WIDEST = 12288 };
+enum { MOST_EXPERTS = 8, MOST_ROWS = 512, WIDEST = 12288 };
 
 typedef struct bench_case {
     const char *name;
@@ -74,7 +75,7 @@ static void run_once(bench *b, const bench_case *c, kn_type type, kn_rows input)
 
 static double best_seconds(bench *b, const bench_case *c, kn_type type, kn_rows input) {
     double best = INFINITY;
-    for (int trial = 0; trial < TRIALS; trial++) {
+    for (double end = kd_now() + CASE_SECONDS; kd_now() < end;) {
         double start = kd_now(), calls = 0;
         for (; kd_now() - start < TRIAL_SECONDS; calls++)
             run_once(b, c, type, input);

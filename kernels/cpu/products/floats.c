@@ -32,15 +32,11 @@ KN_INLINE void widen_stored(widened_block *out, kn_strip strip, size_t block, si
     }
 }
 
-static void widen_mxfp4(widened_block *out, kn_strip strip, size_t block, const kn_exponents *exponents) {
+static void widen_mxfp4(widened_block *out, const kn_mxfp4_segment *from, size_t block) {
     vbytes table = kn_level_table(KN_MXFP4_LEVELS, 0);
-    char spare[KN_STRIP_ROWS * KN_BLOCK / 2];
-    kn_window window =
-        kn_window_of(strip, strip.matrix->data, strip.matrix->cols / 2, block * KN_BLOCK / 2, KN_BLOCK / 2, spare);
     for (size_t v = 0; v < KN_STRIP_VECTORS; v++) {
         vu codes[4];
-        kn_load_transposed(codes, window, v, 0);
-        vf scales = kn_mxfp4_scales(exponents, block % KN_SEGMENT_BLOCKS, v);
+        vf scales = kn_load_mxfp4(codes, from, block, v);
         KN_UNROLL
         for (size_t word = 0; word < KD_LEN(codes); word++) {
             KN_UNROLL
@@ -89,9 +85,9 @@ static void add_block(kn_sums *sums, const widened_block *w, const kn_tile *tile
 static void sum_segment(kn_sums *sums, const kn_tile *tile, size_t first, size_t blocks) {
     kn_type type = tile->weights.matrix->type;
     kn_lookahead ahead = kn_look_ahead(tile, first, blocks * (kd_div_up(tile->rows, MOST_ROWS) + 1));
-    kn_exponents exponents;
+    kn_mxfp4_segment mxfp4;
     if (type == KN_MXFP4)
-        kn_load_exponents(&exponents, tile->weights, first);
+        kn_open_mxfp4(&mxfp4, tile->weights, first);
     memset(sums->of, 0, tile->rows * sizeof sums->of[0]);
     for (size_t block = first; block < first + blocks; block++) {
         widened_block weights;
@@ -101,7 +97,7 @@ static void sum_segment(kn_sums *sums, const kn_tile *tile, size_t first, size_t
         else if (type == KN_BF16)
             widen_stored(&weights, tile->weights, block, sizeof(uint16_t));
         else
-            widen_mxfp4(&weights, tile->weights, block, &exponents);
+            widen_mxfp4(&weights, &mxfp4, block - first);
         add_block(sums, &weights, tile, block, &ahead);
     }
 }

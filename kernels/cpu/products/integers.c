@@ -13,7 +13,7 @@ typedef struct decoded_block {
  * come out added to the bits of KN_SUM_BIAS. */
 #ifdef KN_FOR_AVX512
 
-enum { MOST_ROWS = 4 }; /* eight chains cover the latency of two VNNI units */
+enum { BYTE_ROWS = 4, NIBBLE_ROWS = 4 }; /* eight chains cover the latency of two VNNI units */
 
 KN_INLINE vi byte_weights(vi codes) {
     return codes ^ (int32_t)(KN_BYTE_OFFSET * 0x01010101u);
@@ -41,9 +41,9 @@ KN_INLINE void sum_nibbles(vi sums[][KN_STRIP_VECTORS], const decoded_block *w, 
 #else
 
 #ifndef MR
-#define MR 1
+#define MR 2
 #endif
-enum { MOST_ROWS = MR };
+enum { BYTE_ROWS = 1, NIBBLE_ROWS = MR }; /* more would not fit the registers */
 
 KN_INLINE vi byte_weights(vi codes) {
     return codes;
@@ -75,7 +75,7 @@ KN_INLINE void sum_nibbles(vi sums[][KN_STRIP_VECTORS], const decoded_block *w, 
                            size_t rows) {
     KN_UNROLL
     for (size_t half = 0; half < 2; half++) {
-        vbytes pairs[MOST_ROWS][KN_STRIP_VECTORS];
+        vbytes pairs[NIBBLE_ROWS][KN_STRIP_VECTORS];
         KN_FOR_ROWS_AND_VECTORS(rows) {
             pairs[r][v] = (vbytes)vi_all(x[r * KN_SEGMENT_BLOCKS].start[half]);
         }
@@ -138,42 +138,58 @@ KN_INLINE void decode_q4(decoded_block *out, kn_strip strip, size_t block) {
     }
 }
 
-KN_INLINE void decode_mxfp4(decoded_block *out, kn_strip strip, size_t block, const kn_exponents *exponents) {
+KN_INLINE void decode_mxfp4(decoded_block *out, kn_strip strip, size_t first, size_t blocks, kn_lookahead *ahead) {
     vbytes table = kn_level_table(KN_MXFP4_LEVELS, KN_NIBBLE_OFFSET);
-    char spare[KN_STRIP_ROWS * KN_BLOCK / 2];
-    kn_window window =
-        kn_window_of(strip, strip.matrix->data, strip.matrix->cols / 2, block * KN_BLOCK / 2, KN_BLOCK / 2, spare);
-    KN_UNROLL
-    for (size_t v = 0; v < KN_STRIP_VECTORS; v++) {
-        vu codes[4];
-        kn_load_transposed(codes, window, v, 0);
-        set_scales(out, v, kn_mxfp4_scales(exponents, block % KN_SEGMENT_BLOCKS, v));
-        KN_UNROLL
-        for (size_t word = 0; word < KD_LEN(codes); word++)
-            set_nibbles(out, v, word, table, codes[word]);
+    kn_mxfp4_segment from;
+    kn_open_mxfp4(&from, strip, first);
+    for (size_t block = 0; block < blocks; block++) {
+        kn_fetch(ahead);
+        for (size_t v = 0; v < KN_STRIP_VECTORS; v++) {
+            vu codes[4];
+            set_scales(&out[block], v, kn_load_mxfp4(codes, &from, block, v));
+            KN_UNROLL
+            for (size_t word = 0; word < KD_LEN(codes); word++)
+                set_nibbles(&out[block], v, word, table, codes[word]);
+        }
+    }
+}
+
+static void decode_segment(decoded_block *out, kn_strip shared, size_t first, size_t blocks, kn_lookahead *ahead) {
+    kn_matrix matrix = *shared.matrix; /* a copy, which stores cannot alias */
+    kn_strip strip = {&matrix, shared.first, shared.count};
+    if (matrix.type == KN_MXFP4) {
+        decode_mxfp4(out, strip, first, blocks, ahead);
+        return;
+    }
+    for (size_t block = 0; block < blocks; block++) {
+        kn_fetch(ahead);
+        if (matrix.type == KN_Q8)
+            decode_q8(&out[block], strip, first + block);
+        else
+            decode_q4(&out[block], strip, first + block);
     }
 }
 
 /* Adds a segment to the results of `rows` rows, whose records start at `first_record`. */
 KN_INLINE void add_rows(float out[][KN_STRIP_ROWS], const decoded_block *weights, size_t blocks, const void *records,
-                        size_t first_record, kn_lookahead *ahead, kn_type type, size_t rows) {
-    const kn_byte_record *bytes = (const kn_byte_record *)records + (type == KN_Q8 ? first_record : 0);
-    const kn_nibble_record *nibbles = (const kn_nibble_record *)records + (type == KN_Q8 ? 0 : first_record);
-    vf totals[MOST_ROWS][KN_STRIP_VECTORS];
+                        size_t first_record, kn_lookahead *ahead, kn_form form, size_t rows) {
+    const kn_byte_record *bytes = (const kn_byte_record *)records + (form == KN_FORM_BYTES ? first_record : 0);
+    const kn_nibble_record *nibbles = (const kn_nibble_record *)records + (form == KN_FORM_BYTES ? 0 : first_record);
+    vf totals[NIBBLE_ROWS][KN_STRIP_VECTORS];
     KN_FOR_ROWS_AND_VECTORS(rows) {
         totals[r][v] = vf_all(0);
     }
     for (size_t block = 0; block < blocks; block++) {
         const decoded_block *w = &weights[block];
-        vi sums[MOST_ROWS][KN_STRIP_VECTORS];
+        vi sums[NIBBLE_ROWS][KN_STRIP_VECTORS];
         kn_fetch(ahead);
-        if (type == KN_Q8)
+        if (form == KN_FORM_BYTES)
             sum_bytes(sums, w, &bytes[block], rows);
         else
             sum_nibbles(sums, w, &nibbles[block], rows);
         KN_FOR_ROWS_AND_VECTORS(rows) {
             size_t record = r * KN_SEGMENT_BLOCKS + block;
-            vf row_scale = vf_all(type == KN_Q8 ? bytes[record].scale : nibbles[record].scale);
+            vf row_scale = vf_all(form == KN_FORM_BYTES ? bytes[record].scale : nibbles[record].scale);
             totals[r][v] = vf_fma(vf_fma((vf)sums[r][v], w->scales[v], w->unbias[v]), row_scale, totals[r][v]);
         }
     }
@@ -182,41 +198,28 @@ KN_INLINE void add_rows(float out[][KN_STRIP_ROWS], const decoded_block *weights
     }
 }
 
-KN_INLINE void multiply(const kn_tile *tile, kn_sums *out, kn_type type) {
-    kn_matrix matrix = *tile->weights.matrix; /* a copy, which stores cannot alias */
-    kn_strip strip = {&matrix, tile->weights.first, tile->weights.count};
-    size_t rows = tile->rows, passes = rows / MOST_ROWS + rows % MOST_ROWS;
+/* Runs `pass_rows` input rows at a time, and the rest singly. */
+KN_INLINE void multiply(const kn_tile *tile, kn_sums *out, kn_form form, size_t pass_rows) {
+    size_t rows = tile->rows, passes = rows / pass_rows + rows % pass_rows,
+           row_blocks = tile->weights.matrix->cols / KN_BLOCK;
     memset(out->of, 0, rows * sizeof out->of[0]);
-    for (size_t first = 0; first < matrix.cols / KN_BLOCK; first += KN_SEGMENT_BLOCKS) {
-        size_t blocks = kd_min(KN_SEGMENT_BLOCKS, matrix.cols / KN_BLOCK - first);
-        kn_lookahead ahead = kn_look_ahead(tile, first, blocks * (passes + 1));
+    for (size_t first = 0; first < row_blocks; first += KN_SEGMENT_BLOCKS) {
+        size_t blocks = kd_min(KN_SEGMENT_BLOCKS, row_blocks - first), row = 0;
         decoded_block weights[KN_SEGMENT_BLOCKS];
-        kn_exponents exponents;
-        if (type == KN_MXFP4)
-            kn_load_exponents(&exponents, strip, first);
-        for (size_t block = 0; block < blocks; block++) {
-            kn_fetch(&ahead);
-            if (type == KN_Q8)
-                decode_q8(&weights[block], strip, first + block);
-            else if (type == KN_Q4)
-                decode_q4(&weights[block], strip, first + block);
-            else
-                decode_mxfp4(&weights[block], strip, first + block, &exponents);
-        }
-        size_t row = 0;
-        for (; row + MOST_ROWS <= rows; row += MOST_ROWS)
-            add_rows(&out->of[row], weights, blocks, tile->records, kn_record_index(rows, row, first), &ahead, type,
-                     MOST_ROWS);
-        for (; row < rows; row++)
-            add_rows(&out->of[row], weights, blocks, tile->records, kn_record_index(rows, row, first), &ahead, type, 1);
+        kn_lookahead ahead = kn_look_ahead(tile, first, blocks * (passes + 1));
+        decode_segment(weights, tile->weights, first, blocks, &ahead);
+        for (; row + pass_rows <= rows; row += pass_rows)
+            add_rows(&out->of[row], weights, blocks, tile->records, kn_record_index(rows, row, first), &ahead, form,
+                     pass_rows);
+        for (; pass_rows > 1 && row < rows; row++)
+            add_rows(&out->of[row], weights, blocks, tile->records, kn_record_index(rows, row, first), &ahead, form, 1);
     }
 }
 
-void KN_VARIANT(kn_multiply_integers)(const kn_tile *tile, kn_sums *out) {
-    if (tile->weights.matrix->type == KN_Q8)
-        multiply(tile, out, KN_Q8);
-    else if (tile->weights.matrix->type == KN_Q4)
-        multiply(tile, out, KN_Q4);
-    else
-        multiply(tile, out, KN_MXFP4);
+void KN_VARIANT(kn_multiply_bytes)(const kn_tile *tile, kn_sums *out) {
+    multiply(tile, out, KN_FORM_BYTES, BYTE_ROWS);
+}
+
+void KN_VARIANT(kn_multiply_nibbles)(const kn_tile *tile, kn_sums *out) {
+    multiply(tile, out, KN_FORM_NIBBLES, NIBBLE_ROWS);
 }

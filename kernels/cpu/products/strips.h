@@ -62,26 +62,31 @@ KN_INLINE vi kn_look_up(vbytes table, vu codes, unsigned shift) {
     return (vi)KN_INTRINSIC(shuffle_epi8)(table, (vbytes)(codes >> shift & 0x0f0f0f0f));
 }
 
-/* The scale bytes of a segment of MXFP4, four to a word, turned so that rows lie side by side. */
-typedef struct kn_exponents {
-    uint32_t words[KN_SEGMENT_BLOCKS / 4][KN_STRIP_ROWS];
-} kn_exponents;
+enum { KN_MXFP4_BLOCK_BYTES = KN_BLOCK / 2 };
 
-KN_INLINE void kn_load_exponents(kn_exponents *out, kn_strip strip, size_t first_block) {
-    char spare[KN_STRIP_ROWS * KN_SEGMENT_BLOCKS];
-    kn_window window =
-        kn_window_of(strip, strip.matrix->scales, strip.matrix->cols / KN_BLOCK, first_block, KN_SEGMENT_BLOCKS, spare);
-    KN_UNROLL
+/* A segment of a strip of MXFP4. */
+typedef struct kn_mxfp4_segment {
+    uint32_t exponents[KN_SEGMENT_BLOCKS / 4][KN_STRIP_ROWS]; /* the scale bytes, four to a word */
+    kn_window codes;
+    char spare[KN_STRIP_ROWS * KN_SEGMENT_BLOCKS * KN_MXFP4_BLOCK_BYTES];
+} kn_mxfp4_segment;
+
+KN_INLINE void kn_open_mxfp4(kn_mxfp4_segment *out, kn_strip strip, size_t first_block) {
+    size_t blocks = strip.matrix->cols / KN_BLOCK;
+    kn_window scales = kn_window_of(strip, strip.matrix->scales, blocks, first_block, KN_SEGMENT_BLOCKS, out->spare);
     for (size_t row = 0; row < KN_STRIP_ROWS; row++) {
         KN_UNROLL
-        for (size_t word = 0; word < KD_LEN(out->words); word++)
-            memcpy(&out->words[word][row], window.bytes + row * window.stride + 4 * word, 4);
+        for (size_t word = 0; word < KD_LEN(out->exponents); word++)
+            memcpy(&out->exponents[word][row], scales.bytes + row * scales.stride + 4 * word, 4);
     }
+    out->codes = kn_window_of(strip, strip.matrix->data, blocks * KN_MXFP4_BLOCK_BYTES,
+                              first_block * KN_MXFP4_BLOCK_BYTES, KN_SEGMENT_BLOCKS * KN_MXFP4_BLOCK_BYTES, out->spare);
 }
 
-/* As kn_mxfp4_scale. */
-KN_INLINE vf kn_mxfp4_scales(const kn_exponents *exponents, size_t block, size_t vector) {
-    vu words = (vu)vi_load(&exponents->words[block / 4][vector * KN_LANES]);
+/* Loads the codes of one of the segment's blocks, and returns their scales as kn_mxfp4_scale does. */
+KN_INLINE vf kn_load_mxfp4(vu codes[4], const kn_mxfp4_segment *from, size_t block, size_t vector) {
+    kn_load_transposed(codes, from->codes, vector, block * KN_MXFP4_BLOCK_BYTES);
+    vu words = (vu)vi_load(&from->exponents[block / 4][vector * KN_LANES]);
     return (vf)(words >> (unsigned)(block % 4 * 8) << 24 >> 1) * 0.5f;
 }
 
@@ -98,8 +103,8 @@ KN_INLINE size_t kn_panel_block_bytes(kn_type type) {
 /* Memory to prefetch during a segment's work, a little at each step: asked for at once, it would stall the core.
  * There are two streams, one for each panel of a strip. Addresses may lie past the matrix; they are never read. */
 typedef struct kn_lookahead {
-    uintptr_t at, apart;
-    size_t step;
+    uintptr_t at, end, apart;
+    size_t step; /* whole cache lines */
 } kn_lookahead;
 
 /* A packed strip is read in the order of its bytes, so one segment ahead is enough. A stored one is read across its
@@ -119,23 +124,25 @@ KN_INLINE kn_lookahead kn_look_ahead(const kn_tile *tile, size_t first_block, si
     size_t panel_bytes = strip.matrix->cols * block_bytes / KN_BLOCK;
     if (strip.matrix->type == KN_MXFP4) {
         uintptr_t scales = (uintptr_t)strip.matrix->scales + strip.first * blocks + first_block * KN_STRIP_ROWS;
-        for (size_t at = 0; at < sizeof(kn_exponents); at += KN_CACHE_LINE)
+        for (size_t at = 0; at < KN_SEGMENT_BLOCKS * KN_STRIP_ROWS; at += KN_CACHE_LINE)
             __builtin_prefetch((const void *)(scales + at));
     }
-    uintptr_t start = (uintptr_t)strip.matrix->data + strip.first / KN_PANEL_ROWS * panel_bytes;
-    return (kn_lookahead){start + first_block * block_bytes, panel_bytes,
-                          kd_div_up(KN_SEGMENT_BLOCKS * block_bytes, steps)};
+    uintptr_t start =
+        (uintptr_t)strip.matrix->data + strip.first / KN_PANEL_ROWS * panel_bytes + first_block * block_bytes;
+    size_t bytes = KN_SEGMENT_BLOCKS * block_bytes;
+    return (kn_lookahead){start, start + bytes, panel_bytes, kd_div_up(bytes / KN_CACHE_LINE, steps) * KN_CACHE_LINE};
 }
 
 #ifndef HINT
 #define HINT 3
 #endif
 KN_INLINE void kn_fetch(kn_lookahead *ahead) {
-    uintptr_t end = ahead->at + ahead->step, line = ahead->at;
+    if (ahead->at >= ahead->end)
+        return;
+    uintptr_t stop = ahead->at + ahead->step;
     do {
-        __builtin_prefetch((const void *)line, 0, HINT);
-        __builtin_prefetch((const void *)(line + ahead->apart), 0, HINT);
-        line += KN_CACHE_LINE;
-    } while (line < end);
-    ahead->at = end;
+        __builtin_prefetch((const void *)ahead->at, 0, HINT);
+        __builtin_prefetch((const void *)(ahead->at + ahead->apart), 0, HINT);
+        ahead->at += KN_CACHE_LINE;
+    } while (ahead->at < stop);
 }

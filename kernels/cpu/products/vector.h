@@ -39,7 +39,8 @@ typedef struct kn_byte_record {
 /* The multipliers take one side unsigned, so weights are raised by these. */
 enum { KN_NIBBLE_OFFSET = 32, KN_BYTE_OFFSET = 128 };
 
-void KN_VARIANT(kn_multiply_integers)(const kn_tile *tile, kn_sums *out);
+void KN_VARIANT(kn_multiply_bytes)(const kn_tile *tile, kn_sums *out);
+void KN_VARIANT(kn_multiply_nibbles)(const kn_tile *tile, kn_sums *out);
 void KN_VARIANT(kn_multiply_floats)(const kn_tile *tile, kn_sums *out);
 
 KN_INLINE vi vi_all(const void *word) {
@@ -54,10 +55,14 @@ KN_INLINE vi vi_load(const void *from) {
 
 /* Keeps the compiler from regrouping or moving a chain of sums: it would run out of registers, or out of
  * independent work. */
-#ifdef KN_SIMDE
-#define KN_PIN(vector) ((void)0)
-#else
 #define KN_PIN(vector) __asm__ volatile("" : "+v"(vector))
+
+/* Where speed is not the point, the unrolled kernels would only take minutes to compile. */
+#if defined(KN_SIMDE) || defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#undef KN_PIN
+#undef KN_UNROLL
+#define KN_PIN(vector) ((void)0)
+#define KN_UNROLL
 #endif
 
 /* Unrolled, with `r` for the input row and `v` for the vector of the strip. */
