@@ -186,7 +186,7 @@ static void put_result(request *r, const kd_json *message) {
     const generation *g = r->generation;
     ipc_writer *w = &r->result.fields;
     ipc_put_bin(w, "tokens", g->tokens.count ? (const void *)g->tokens.ids : "", g->tokens.count * sizeof(uint32_t));
-    bridge_put_json(w, "message", message);
+    bridge_put_json(w, r->keeping ? "answer" : "message", message); /* an error has a `message` of its own */
     ipc_put_string(w, "finish", r->keeping ? "cancelled" : reply_finish(g->reply));
     int stop = reply_stop_string(g->reply);
     if (stop >= 0)

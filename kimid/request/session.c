@@ -95,6 +95,8 @@ static int recall(request *r, const session_info *session, kd_error *err) {
     }
     ipc_put_bool(&r->result.fields, "repeated", true);
     r->repeated = true;
+    if (ipc_is_text(ipc_find(&reply.map, "finish"), "cancelled"))
+        kd_error_set(&r->failure, -ECANCELED, "the request with this key was cancelled, and what it had was kept");
     return r->op->groups & FIELDS_EVAL ? restore_context(r, &receipt, &reply.map, err) : 0;
 }
 

@@ -154,8 +154,12 @@ void about_put_status(const about *a, const server_counts *counts, ipc_writer *w
     about_put_hello(a, w);
     ipc_put_number(w, "uptime", counts->uptime);
     json_auto_t *plan = loader_plan_json(a->loader), *memory = loader_status_json(a->loader);
+    json_auto_t *compute = loader_compute_json(a->loader), *profile = loader_profile_json(a->loader);
     put_json(w, "plan", plan);
     put_json(w, "memory", memory);
+    put_json(w, "compute", compute);
+    if (profile)
+        put_json(w, "profile", profile);
     put_server(a, counts, w);
     if (a->service) {
         put_engine(a->service->engine, w);

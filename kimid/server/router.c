@@ -9,7 +9,7 @@
 
 #define ZAP_ENDPOINT "inproc://zeromq.zap.01"
 #define MONITOR_ENDPOINT "inproc://monitor"
-#define QUEUED_FRAMES 16 /* each way, for each peer */
+#define QUEUED_FRAMES 4 /* each way, for each peer */
 #define LINGER_MS 300
 #define MAX_DESCRIPTORS ((size_t)1 << 20)
 
