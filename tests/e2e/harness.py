@@ -18,6 +18,7 @@ KIMID, KIMI = BUILD / "bin" / "kimid", BUILD / "bin" / "kimi"
 FIXTURES = ROOT / "tests" / "fixtures"
 MODELS = ("tiny-linear", "tiny-k3", "tiny-k31")
 ORDINARY, END_OF_MESSAGE, PLACEHOLDER, VOCABULARY = 768, 770, 789, 1024
+ENDLESS = {"tokens": [1, 2, 3], "max_tokens": 1_000_000, "ignore_eos": True}  # a generate that must be cancelled
 PATIENCE = 120  # seconds; only a failing test waits this long
 
 

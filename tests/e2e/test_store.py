@@ -1,0 +1,182 @@
+"""What the state folder promises: over kills, full disks, caps, other versions and many sessions."""
+
+import contextlib
+import os
+import random
+import resource
+import signal
+import sqlite3
+import time
+
+import numpy as np
+import pytest
+from harness import FIXTURES, ids, image, random_ids, user
+
+
+def database(daemon):
+    return contextlib.closing(sqlite3.connect(daemon.flags["state_dir"] / "kimid.db", isolation_level=None))
+
+
+def files_of(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir() if not file.name.endswith("-shm")}
+
+
+def test_after_a_kill_at_any_moment_every_acknowledged_turn_is_there_once(new_daemon):
+    daemon, rng = new_daemon("tiny-linear").start(), random.Random(1)
+    logs = {daemon.client().create(): [] for _ in range(4)}
+    for round_number in range(9):
+        client = daemon.client()
+        requests = {
+            session: {"session": session, "key": f"{round_number}", "tokens": random_ids(rng.getrandbits(30), 3)}
+            | {"max_tokens": rng.randint(1, 3), "seed": 1, "ignore_eos": True}
+            for session in logs
+        }
+        numbers = {session: client.send("generate", **request) for session, request in requests.items()}
+        acknowledged = {session: client.wait(numbers[session]) for session in rng.sample(list(logs), round_number % 3)}
+        time.sleep(rng.random() * 0.004)
+        client = daemon.restart(signal.SIGKILL).client()
+        for session, log in logs.items():
+            found = client.get(session)["tokens"]
+            retry = client.call("generate", **requests[session])
+            after = log + requests[session]["tokens"] + ids(retry["tokens"])
+            assert found == (after if retry.get("repeated") else log)
+            assert session not in acknowledged or (
+                found == after and retry["tokens"] == acknowledged[session]["tokens"]
+            )
+            logs[session] = after
+    assert all(client.get(session)["tokens"] == log for session, log in logs.items())
+
+
+def test_a_restored_session_costs_no_more_than_before(new_daemon):
+    daemon, history, tail = new_daemon("tiny-linear").start(), random_ids(1, 2000), random_ids(2, 5)
+    daemon.client().create(name="s")
+    daemon.client().eval(session="s", tokens=history)
+    client = daemon.restart().client()
+    for length in (2000, 1500):
+        client.call("session.rollback", session="s", length=length)
+        rows, done = client.eval(session="s", tokens=tail)
+        assert done["usage"]["computed"] == len(tail)
+        assert np.array_equal(rows, client.cold(tokens=history[:length] + tail))
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+def test_a_newer_format_is_refused_untouched(new_daemon, how):
+    daemon = new_daemon().start()
+    daemon.client().create()
+    with database(daemon) as db:
+        db.execute("PRAGMA user_version = 99")
+    daemon.stop(how)
+    before = files_of(daemon.flags["state_dir"])
+    assert "newer" in daemon.refusal() and "99" in daemon.log()
+    assert files_of(daemon.flags["state_dir"]) == before
+
+
+def test_a_state_folder_of_format_1_is_read(new_daemon):
+    daemon = new_daemon()
+    daemon.flags["state_dir"].mkdir()
+    with database(daemon) as db:
+        db.executescript((FIXTURES / "store" / "format-1.sql").read_text())
+        for table in ("usage", "sessions", "files", "receipts"):
+            db.execute(f"UPDATE {table} SET uid = ?", (os.getuid(),))
+    client = daemon.start().client()
+    messages = [user([{"type": "text", "text": "What is this?"}, {"type": "image", "data": image("one-pixel.png")}])]
+    assert client.get("old")["messages"] == messages
+    assert client.call("session.append", session="old", key="first", messages=messages)["repeated"]
+    rows, _ = client.eval(session="old", messages=[user("Well?")])
+    assert np.array_equal(rows, client.cold(messages=[*messages, user("Well?")], thinking=False))
+
+
+def test_a_file_that_is_no_database_is_refused_untouched(new_daemon):
+    daemon = new_daemon()
+    daemon.flags["state_dir"].mkdir()
+    (daemon.flags["state_dir"] / "kimid.db").write_text("precious " * 100)
+    assert "kimid.db" in daemon.refusal()
+    assert files_of(daemon.flags["state_dir"]) == {"kimid.db": b"precious " * 100}
+
+
+def test_a_session_is_bound_to_its_vocabulary_and_not_to_its_weights(new_daemon, checkpoint):
+    daemon = new_daemon().start()
+    daemon.client().create(name="s")
+    daemon.client().eval(session="s", messages=[user("Hello")])
+    before = daemon.client().get("s")
+
+    client = daemon.restart(model=checkpoint("tiny-k31"), quant="q8").client()
+    rows, done = client.eval(session="s")
+    assert done["usage"]["reused"] == 0 and np.array_equal(rows, client.cold(tokens=before["tokens"]))
+
+    client = daemon.restart(model=checkpoint("tiny-linear")).client()
+    for op in ("eval", "generate", "session.fork"):
+        refused = client.refusal(op, session="s")
+        assert refused.code == "unsupported" and "vocabulary" in refused.message
+    assert client.get("s") == before
+    client.call("session.delete", session="s")
+
+
+def test_a_disk_that_takes_no_more_fails_that_one_commit(new_daemon):
+    daemon = new_daemon(saved_state_size=0).start()
+    client = daemon.client()
+    client.create(name="s")
+    client.call("session.append", session="s", messages=[user("a")])
+    unlimited = resource.prlimit(daemon.process.pid, resource.RLIMIT_FSIZE)
+    resource.prlimit(daemon.process.pid, resource.RLIMIT_FSIZE, (1 << 20, unlimited[1]))
+    assert (
+        client.refusal("session.append", session="s", messages=[user("b") | {"note": "n" * (2 << 20)}]).code
+        == "internal"
+    )
+    assert client.call("session.append", session="s", messages=[user("c")])["revision"] == 2
+    assert daemon.restart(signal.SIGKILL).client().get("s")["messages"] == [user("a"), user("c")]
+
+
+def test_the_storage_cap_counts_all_scopes_and_never_stops_a_deletion(new_daemon):
+    daemon = new_daemon(user_storage="100K").start()
+    first, second = daemon.client("first"), daemon.client("second")
+    for client in (first, second):
+        client.create(name="s")
+    first.call("session.append", session="s", tokens=bytes(80_000))
+    for refused in (
+        first.refusal("session.fork", session="s"),
+        second.refusal("session.append", session="s", tokens=bytes(40_000)),
+    ):
+        assert refused.code == "too_large" and "100" in refused.message
+
+    daemon.restart(user_storage="1K")
+    first, second = daemon.client("first"), daemon.client("second")
+    first.call("session.rollback", session="s", length=10_000)
+    for client in (first, second):
+        client.call("session.delete", session="s")
+    assert first.call("status")["store"] == {"sessions": 0, "bytes": 0}
+
+
+def test_a_turn_writes_itself_and_not_the_whole_log(new_daemon):
+    daemon = new_daemon().start()
+    client = daemon.client()
+    client.create(name="s")
+    client.call("session.append", session="s", messages=[user("word " * 100_000)])
+    with database(daemon) as db:
+        db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+    client.call("session.append", session="s", messages=[user("one more")])
+    assert (daemon.flags["state_dir"] / "kimid.db-wal").stat().st_size < 64 << 10
+
+
+@pytest.mark.threads
+def test_two_hundred_clients_and_a_thousand_sessions(new_daemon):
+    daemon = new_daemon("tiny-linear", state_memory="16M", saved_state_size=0).start()
+    clients = [daemon.client() for _ in range(200)]
+
+    def everyone(op, fields):
+        numbers = [[client.send(op, **fields(5 * c + s)) for s in range(5)] for c, client in enumerate(clients)]
+        return [client.wait(number) for client, own in zip(clients, numbers, strict=True) for number in own]
+
+    everyone("session.create", lambda n: {"name": f"n{n}"})
+    answers = everyone(
+        "generate", lambda n: {"session": f"n{n}", "tokens": [n % 700, n // 700], "max_tokens": 2, "temperature": 0}
+    )
+    pages = clients[0].pages("session.list")
+    listed = {found["name"]: found["length"] for page in pages for found in page["sessions"]}
+    assert len(pages) > 1 and listed == {done["name"]: done["length"] for done in answers} and len(listed) == 1000
+    for n in range(0, 1000, 111):
+        alone = clients[0].call("generate", scope="alone", tokens=[n % 700, n // 700], max_tokens=2, temperature=0)
+        assert clients[0].get(f"n{n}")["tokens"] == [n % 700, n // 700, *ids(alone["tokens"])]
+    status = clients[0].call("status")
+    assert status["engine"]["state_used_bytes"] <= status["engine"]["state_limit_bytes"] <= 16 << 20
+    assert status["server"]["connections"] == 200

@@ -1,0 +1,1 @@
+kimid_tests(store USES kimid_store)

@@ -1,0 +1,121 @@
+#include <criterion/criterion.h>
+
+#include "kimid/store/sessions.h"
+#include "tests/support/random.h"
+#include "tests/support/scratch.h"
+
+enum { PLACEHOLDER = 999 };
+
+static const session_owner OWNER = {1000, ""};
+static store *db;
+static session_info session;
+static kd_error err;
+
+static int create(store *s, void *context, kd_error *failure) {
+    return sessions_create(s, OWNER, context, &(kd_digest){0}, &session, failure);
+}
+
+static int write_log(store *s, void *log, kd_error *failure) {
+    return sessions_write_log(s, OWNER, &session, log, session.revision + 1, failure);
+}
+
+static int write_log_then_fail(store *s, void *log, kd_error *failure) {
+    KD_TRY(write_log(s, log, failure));
+    return kd_fail(failure, -EIO, "planted");
+}
+
+static void open_store(void) {
+    store_settings settings = {.state_dir = scratch_path("state"), .user_storage = KD_GIB};
+    cr_assert_eq(store_open(&settings, &db, &err), 0, "%s", err.message);
+    cr_assert_eq(store_transact(db, OWNER.uid, create, "name", &err), 0, "%s", err.message);
+}
+
+static void close_store(void) {
+    store_close(db);
+    scratch_remove();
+}
+
+TestSuite(sessions, .init = open_store, .fini = close_store);
+
+static void add_entry(session_log *log, entry_kind kind, uint32_t id, size_t count) {
+    cr_assert_eq(log_begin(log, kind, &err), 0);
+    for (size_t i = 0; i < count; i++)
+        cr_assert_eq(log_add_tokens(log, &id, 1, &err), 0);
+}
+
+static void add_image(session_log *log, size_t which) {
+    static const char *const files[] = {"first", "second", "third"};
+    log_image image = {.count = which + 2, .key = {{(uint8_t)which}}, .data = kd_slice_of(files[which])};
+    cr_assert_eq(log_add_image(log, image, PLACEHOLDER, &err), 0);
+}
+
+Test(sessions, dropping_a_notice_moves_up_what_follows) {
+    KD_AUTO_LOG log = {0};
+    add_entry(&log, ENTRY_TURN, 1, 2);
+    add_entry(&log, ENTRY_NOTICE, 2, 3);
+    add_entry(&log, ENTRY_TURN, 3, 1);
+    add_image(&log, 0);
+    log_drop_notices(&log);
+    const uint32_t expected[] = {1, 1, 3, PLACEHOLDER, PLACEHOLDER};
+    cr_assert_eq(log.length, KD_LEN(expected));
+    cr_assert_arr_eq(log.tokens, expected, sizeof expected);
+    cr_assert(log.entry_count == 2 && log.entries[1].start == 2 && log.entries[1].end == 5);
+    cr_assert_eq(log.images[0].position, 3);
+}
+
+static void expect_equal(const session_log *found, const session_log *expected) {
+    cr_assert(found->length == expected->length && found->entry_count == expected->entry_count &&
+              found->image_count == expected->image_count);
+    for (size_t i = 0; i < found->length; i++)
+        cr_assert_eq(found->tokens[i], expected->tokens[i]);
+    for (size_t i = 0; i < found->entry_count; i++) {
+        const log_entry *a = &found->entries[i], *b = &expected->entries[i];
+        cr_assert(a->kind == b->kind && a->start == b->start && a->end == b->end && a->open == b->open);
+    }
+    for (size_t i = 0; i < found->image_count; i++) {
+        KD_AUTO_BUFFER file = {0};
+        cr_assert_eq(found->images[i].position, expected->images[i].position);
+        cr_assert_eq(sessions_read_image(db, OWNER, &found->images[i], &file, &err), 0, "%s", err.message);
+        cr_assert_eq(kd_slice_compare(kd_buffer_slice(&file), expected->images[i].data), 0);
+    }
+}
+
+static void edit(session_log *log, uint64_t seed) {
+    for (size_t edits = 1 + random_below(&seed, 3); edits > 0; edits--) {
+        size_t choice = random_below(&seed, 8);
+        if (choice == 0)
+            log_cut(log, random_below(&seed, log->length + 1), NULL);
+        else if (choice == 1)
+            log_drop_notices(log);
+        else
+            add_entry(log, choice == 2 ? ENTRY_NOTICE : ENTRY_TURN, (uint32_t)seed % 100, 1 + random_below(&seed, 4));
+        if (choice > 5)
+            add_image(log, random_below(&seed, 3));
+    }
+}
+
+/* One log is never stored. The other is read, edited alike and written back, which writes only what changed. */
+Test(sessions, partial_writes_add_up_to_the_whole_log) {
+    KD_AUTO_LOG expected = {0};
+    for (uint64_t round = 0; round < 150; round++) {
+        KD_AUTO_LOG log = {0};
+        cr_assert_eq(sessions_find(db, OWNER, "name", &session, &err), 0);
+        cr_assert_eq(sessions_read_log(db, &session, &log, &err), 0, "%s", err.message);
+        expect_equal(&log, &expected);
+        edit(&log, round);
+        if (round % 5 == 4) {
+            cr_assert_eq(store_transact(db, OWNER.uid, write_log_then_fail, &log, &err), -EIO);
+            continue;
+        }
+        cr_assert_eq(store_transact(db, OWNER.uid, write_log, &log, &err), 0, "%s", err.message);
+        edit(&expected, round);
+    }
+}
+
+Test(sessions, another_owner_finds_nothing) {
+    session_info found;
+    cr_assert_eq(sessions_find(db, (session_owner){1001, ""}, session.id, &found, &err), -ENOENT);
+    cr_assert_eq(sessions_find(db, (session_owner){1000, "x"}, "name", &found, &err), -ENOENT);
+    cr_assert_eq(sessions_list(db, (session_owner){0, ""}, 0, &found, 1, &err), 0);
+    cr_assert_eq(sessions_list(db, OWNER, 0, &found, 1, &err), 1);
+}
