@@ -17,7 +17,7 @@ struct reply {
     transcript transcript;
 
     size_t thinking_left;
-    token_list closing; /* the ids that end the thinking and begin the response */
+    token_list closing; /* the ids that end the thinking and begin the response; none for Kimi-Linear */
     size_t closing_done;
 };
 
@@ -46,7 +46,8 @@ static void parse_control(reply *r, control c) {
 }
 
 bool reply_forced(const reply *r, uint32_t *token) {
-    if (!r->closing_done && (r->thinking_left || !k3_is_thinking(&r->k3)))
+    bool due = r->closing_done || (!r->thinking_left && k3_is_thinking(&r->k3));
+    if (!r->closing.ids || !due)
         return false;
     *token = r->closing.ids[r->closing_done];
     return true;

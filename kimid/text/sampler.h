@@ -10,8 +10,6 @@
 #include "base/cleanup.h"
 #include "base/error.h"
 
-#define SAMPLER_MAX_TOP_LOGPROBS 256
-
 typedef struct token_score {
     uint32_t id;
     float value;

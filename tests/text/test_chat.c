@@ -78,6 +78,7 @@ static void expect_vectors(chat_format format, const char *file) {
             cr_expect_null(images);
         } else if (strcmp(text_of(vector, "name"), "refuse-too-many-images") == 0) {
             KD_AUTO_PROMPT prompt = render(format, &request);
+            cr_expect_eq(prompt.turn_count, 1);
             cr_expect_not_null(images); /* only the caller can see that one is left */
         } else {
             size_t i = 0;
@@ -259,6 +260,7 @@ Test(chat, the_limit_counts_control_tokens) {
     KD_AUTO_PROMPT prompt = render(CHAT_K3, &request);
     request.limit = prompt.tokens.count;
     KD_AUTO_PROMPT fitting = render(CHAT_K3, &request);
+    cr_expect_eq(fitting.tokens.count, request.limit);
     request.limit--;
     expect_refusal(CHAT_K3, &request, -E2BIG, "the limit is");
 }
