@@ -36,7 +36,9 @@ def drop_from_page_cache(files: Iterable[Path]) -> None:
 def memory_cgroup(limit: int) -> Iterator[list[str]]:
     """Yields what to put before a command to run it in a new child of our cgroup; nothing if none can be made."""
     own = dict(re.findall(r"^\d+:([^:]*):(.*)", Path("/proc/self/cgroup").read_text(), re.MULTILINE))
-    parent, setting = (f"memory{own['memory']}", "memory.limit_in_bytes") if "memory" in own else (own[""], "memory.max")
+    parent, setting = (
+        (f"memory{own['memory']}", "memory.limit_in_bytes") if "memory" in own else (own[""], "memory.max")
+    )
     folder = Path(f"/sys/fs/cgroup/{parent}/kimid-bench-{os.getpid()}")
     try:
         folder.mkdir()
@@ -115,7 +117,7 @@ def report(resident: dict[str, list[Cost]], streamed: dict[str, list[Cost]], rat
         allowed = alone + reading if kind == "decode" else max(alone, reading)
         print(
             f"{kind}: {tokens / cost.seconds:.1f} tokens/s ({tokens / alone:.1f} resident), "
-            f"{cost.read_bytes / tokens / 1e6:.1f} MB a token at {cost.read_bytes / cost.read_seconds / rate:.0%} of fio, "
+            f"{cost.read_bytes / tokens / 1e6:.1f} MB a token at {reading / cost.read_seconds:.0%} of fio, "
             f"{cost.seconds / allowed:.2f} times the ideal (target {target})"
         )
     if not same:

@@ -1,13 +1,8 @@
 #include "tests/load/run_model.h"
 
 #include <criterion/criterion.h>
-#include <dirent.h>
-#include <stdio.h>
-#include <sys/stat.h>
 
-#include "base/files.h"
 #include "tests/support/random.h"
-#include "tests/support/scratch.h"
 
 int run_prompt(model *m, uint64_t seed, size_t length, model_pause pause, logits *out, kd_error *err) {
     uint32_t tokens[MODEL_PAGE_POSITIONS];
@@ -51,19 +46,4 @@ size_t least_memory(load_settings settings) {
     kd_error err = {0};
     cr_assert_eq(loader_open(&settings, &l, &err), 0, "%s", err.message);
     return planned(l, "least_budget_bytes");
-}
-
-const char *copy_fixture(const char *name) {
-    const char *copy = scratch_path(name);
-    KD_AUTO_FREE char *source = kd_join_path(FIXTURES, name);
-    DIR *listing = opendir(source);
-    cr_assert(listing && mkdir(copy, 0700) == 0);
-    for (const struct dirent *entry; (entry = readdir(listing));) {
-        KD_AUTO_FREE char *from = kd_join_path(source, entry->d_name), *to = kd_join_path(name, entry->d_name);
-        KD_AUTO_BUFFER bytes = {0};
-        if (entry->d_name[0] != '.' && kd_read_file(from, SIZE_MAX, &bytes, NULL) == 0)
-            scratch_write(to, bytes.data, bytes.size);
-    }
-    closedir(listing);
-    return copy;
 }

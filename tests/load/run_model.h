@@ -23,6 +23,3 @@ size_t figure(json_t *object, const char *key);
 
 /* The least budget for these settings, whose `model` is a path. */
 size_t least_memory(load_settings settings);
-
-/* A copy of a fixture in the scratch folder. Returns its path. */
-const char *copy_fixture(const char *name);

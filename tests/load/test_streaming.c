@@ -2,15 +2,14 @@
 
 #include "base/numbers.h"
 #include "tests/load/run_model.h"
-#include "tests/support/scratch.h"
 #include "tests/support/tiny_model.h"
 
 TestSuite(streaming, .fini = tiny_models_free);
 
 static const char *const MODELS[] = {FIXTURES "/tiny-linear", FIXTURES "/tiny-k3", FIXTURES "/tiny-k31"};
 
-static loader *load_with_spare(load_settings settings, size_t spare) {
-    settings.memory = least_memory(settings) + spare;
+static loader *load_with_least(load_settings settings) {
+    settings.memory = least_memory(settings);
     return tiny_loader(settings);
 }
 
@@ -18,7 +17,7 @@ Test(streaming, the_least_budget_gives_the_same_bits_on_every_path) {
     for (size_t i = 0; i < KD_LEN(MODELS); i++) {
         for (model_quant quant = QUANT_NONE; quant <= QUANT_Q4; quant++) {
             load_settings settings = {.model = MODELS[i], .quant = quant, .threads = 1, .io = (i + quant) % 3};
-            loader *resident = tiny_loader(settings), *tight = load_with_spare(settings, 0);
+            loader *resident = tiny_loader(settings), *tight = load_with_least(settings);
             cr_assert(!loader_model(resident)->budget.streaming && loader_model(tight)->budget.streaming);
             cr_assert_lt(planned(tight, "resident_layers"), planned(tight, "layers"));
             expect_same_logits(loader_model(resident), loader_model(tight), 1);
@@ -51,7 +50,7 @@ static bool intrude(void *context) {
 Test(streaming, passes_inside_a_pause_share_the_smallest_store) {
     load_settings settings = {.model = MODELS[0], .quant = QUANT_Q8, .threads = 1};
     model *resident = loader_model(tiny_loader(settings));
-    intruder i = {.model = loader_model(load_with_spare(settings, 0))};
+    intruder i = {.model = loader_model(load_with_least(settings))};
     cr_assert_eq(run_prompt(resident, 7, 2, (model_pause){0}, &i.expected, NULL), 0);
     logits got, expected = logits_of(resident, 1);
     cr_assert_eq(run_prompt(i.model, 1, PROMPT_LENGTH, (model_pause){intrude, &i}, &got, NULL), 0);
@@ -66,7 +65,7 @@ static bool give_up(void *context) {
 
 Test(streaming, a_step_that_is_given_up_leaves_no_slot_held) {
     load_settings settings = {.model = MODELS[1], .quant = QUANT_NONE, .threads = 1};
-    model *tight = loader_model(load_with_spare(settings, 0));
+    model *tight = loader_model(load_with_least(settings));
     logits unused;
     for (uint64_t seed = 0; seed < 8; seed++)
         cr_expect_eq(run_prompt(tight, seed, PROMPT_LENGTH, (model_pause){give_up, NULL}, &unused, NULL), -ECANCELED);

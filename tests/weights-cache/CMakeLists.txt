@@ -1,0 +1,1 @@
+kimid_tests(weights_cache USES kimid_weights_cache)
