@@ -197,6 +197,7 @@ Test(reply, thinking_left_open_ends_where_the_next_channel_begins) {
 }
 
 Test(reply, malformed_k3_markup_is_survived) {
+    expect_k3(RESPONDING OPEN("tools") CALL("f") CLOSE("call") "x" CLOSE("tools") END, "tool_calls|||f({})");
     expect_k3(THINKING "r<|close|>think<|open|>response<|sep|>c<|close|>response<|end_of_msg|>", "stop|r|c|");
     expect_k3(RESPONDING "a<|sep|>b<|media_pad|>c" OPEN("blink") "d" CLOSE("blink") "e<|close|>resp", "length||abcde|");
     expect_k3(RESPONDING OPEN("tools") "x" OPEN("call") ARGUMENT("a", "string") "y" CLOSE("call")
