@@ -33,6 +33,7 @@ typedef struct buffer_plan {
 } buffer_plan;
 
 struct vision_job {
+    model *model;
     const model_config *config;
     const vision_weights *weights;
     kn_backend *backend;
@@ -105,6 +106,7 @@ int vision_job_new(model *m, const image_pixels *pixels, float *embeddings, visi
     size_t patches = pixels->grid_width * pixels->grid_height, pixel_bytes = image_pixels_bytes(pixels->patch, patches);
     buffer_plan plan = plan_buffer(&m->config, patches);
     *job = (vision_job){
+        .model = m,
         .config = &m->config,
         .weights = &m->weights.vision,
         .backend = m->backend,
@@ -298,6 +300,7 @@ static void next_stage(vision_job *job) {
 }
 
 int vision_job_advance(vision_job *job, kd_error *err) {
+    KD_TRY(model_need_layer(job->model, MODEL_TOWER, err));
     size_t work = job->backend->brief_work;
     for (size_t spent = 0; job->stage != FINISHED;) {
         stage_plan plan = plan_stage(job, job->stage);
@@ -315,6 +318,7 @@ int vision_job_advance(vision_job *job, kd_error *err) {
             next_stage(job);
     }
     KD_TRY(job->backend->ops->sync(job->backend, err));
+    KD_TRY(model_check_weights(job->model, err));
     return job->stage != FINISHED;
 }
 
