@@ -22,7 +22,7 @@ import make_checkpoint as maker
 import numpy as np
 from benchlib import Daemon, Reply
 
-PROMPT, DECODE, ROUNDS = 2048, 64, 3
+PROMPT, DECODE = 2048, 64
 GB = 1e9
 
 
@@ -55,10 +55,11 @@ def memory_cgroup(limit: int) -> Iterator[list[str]]:
 
 
 def fio_rate(path: Path) -> float:
-    """Bytes a second, for direct reads of 2 MiB, 16 at a time."""
+    """Bytes a second, for direct reads of 2 MiB, 16 at a time, into huge pages as kimid's are."""
     options = "--readonly --name=r --rw=randread --direct=1 --ioengine=io_uring --bs=2M --iodepth=16 --runtime=3"
     command = ["fio", *options.split(), "--time_based", "--output-format=json", f"--filename={path}"]
-    return float(json.loads(subprocess.check_output(command))["jobs"][0]["read"]["bw_bytes"])
+    output = subprocess.check_output(command, env=os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"})
+    return float(json.loads(output)["jobs"][0]["read"]["bw_bytes"])
 
 
 def plan(*flags: object) -> Reply:
@@ -84,7 +85,7 @@ def cost_of(d: Daemon, work: Callable[[], bytes]) -> Cost:
     return Cost(seconds, rise["read_bytes"], rise["read_seconds"], rise["expert_hits"] + rise["expert_misses"], result)
 
 
-def workload(d: Daemon) -> dict[str, list[Cost]]:
+def workload(d: Daemon, rounds: int) -> dict[str, list[Cost]]:
     """The same seeded requests each time, under a new scope so that nothing is reused."""
     rng, scope = np.random.default_rng(1), uuid.uuid4().hex
 
@@ -97,7 +98,7 @@ def workload(d: Daemon) -> dict[str, list[Cost]]:
         return bytes(d.client.call("generate", tokens=d.random_ids(rng, 1), scope=scope, **sampling)["tokens"])
 
     costs = {"sweep": [cost_of(d, lambda: evaluate(rows=list(range(PROMPT)), output="hidden"))]}
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         costs.setdefault("decode", []).append(cost_of(d, decode))
         costs.setdefault("prompt", []).append(cost_of(d, evaluate))
     return costs
@@ -113,11 +114,12 @@ def report(resident: dict[str, list[Cost]], streamed: dict[str, list[Cost]], rat
     print(f"fio: {rate / GB:.2f} GB/s")
     for kind, tokens, target in (("decode", DECODE, 1.1), ("prompt", PROMPT, 1.25)):
         alone, cost = best(resident[kind]).seconds, best(streamed[kind])
-        reading = cost.read_bytes / rate
+        own_rate = cost.read_bytes / cost.read_seconds
+        reading = cost.read_bytes / max(rate, own_rate)  # a slow moment for fio must not flatter us
         allowed = alone + reading if kind == "decode" else max(alone, reading)
         print(
             f"{kind}: {tokens / cost.seconds:.1f} tokens/s ({tokens / alone:.1f} resident), "
-            f"{cost.read_bytes / tokens / 1e6:.1f} MB a token at {reading / cost.read_seconds:.0%} of fio, "
+            f"{cost.read_bytes / tokens / 1e6:.1f} MB a token at {own_rate / rate:.0%} of fio, "
             f"{cost.seconds / allowed:.2f} times the ideal (target {target})"
         )
     if not same:
@@ -142,7 +144,7 @@ def third(args: argparse.Namespace) -> None:
         print(f"second start: {d.start_seconds:.2f} s")
         maps = Path(f"/proc/{d.process.pid}/maps").read_text()
         files = {Path(name) for name in re.findall(r" (/.*(?:\.pack|\.safetensors|/blobs/\w+))$", maps, re.MULTILINE)}
-        resident = workload(d)
+        resident = workload(d, args.rounds)
     sizes = plan(*flags)
     budget = args.memory or (sizes["all_dense_bytes"] + sizes["all_expert_bytes"]) // 3
     largest = max(files, key=lambda path: path.stat().st_size)
@@ -150,10 +152,10 @@ def third(args: argparse.Namespace) -> None:
     with memory_cgroup(budget) as prefix:
         rate = fio_rate(largest)
         with benchlib.daemon(*flags, "--memory", budget, prefix=prefix) as d:
-            streamed = workload(d)
+            streamed = workload(d, args.rounds)
             print(f"experts used by the first prompt: {streamed['sweep'][0].experts} of {sizes['experts']}")
             print(f"peak memory: {d.peak_bytes() / GB:.2f} GB of {budget / GB:.2f}{', in a cgroup' if prefix else ''}")
-        report(resident, streamed, (rate + fio_rate(largest)) / 2)
+        report(resident, streamed, max(rate, fio_rate(largest)))
         if args.peer and prefix:
             race_peer(args, prefix, streamed)
 
@@ -223,6 +225,7 @@ def main() -> None:
     p.add_argument("--quant", default="q8")
     p.add_argument("--threads", type=int, default=2)
     p.add_argument("--memory", type=int, help="in bytes; default: a third of the weights")
+    p.add_argument("--rounds", type=int, default=3)
     p.add_argument("--io", default="auto")
     p.add_argument("--peer", type=Path, help="the folder of llama.cpp's programs")
     p.add_argument("--gguf", type=Path, help="the same weights, for the peer")
