@@ -1,11 +1,11 @@
 #include "ipc/fields.h"
 
 #include <inttypes.h>
-#include <jansson.h>
 #include <string.h>
 
 #include "base/buffer.h"
 #include "base/numbers.h"
+#include "base/utf8.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "ids and floats travel as they lie in memory");
 
@@ -14,11 +14,6 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "ids and floats travel
 bool ipc_is_text(const ipc_value *value, const char *text) {
     return value && value->type == MSGPACK_OBJECT_STR && value->via.str.size == strlen(text) &&
            memcmp(value->via.str.ptr, text, value->via.str.size) == 0;
-}
-
-bool ipc_is_utf8(const char *bytes, size_t size) {
-    json_auto_t *text = json_stringn(size ? bytes : "", size);
-    return text != NULL;
 }
 
 const ipc_value *ipc_find(const ipc_value *map, const char *key) {
@@ -51,10 +46,7 @@ const char *ipc_type_name(const ipc_value *value) {
 
 /* How much of a client's string a message may repeat: its start, as far as that is text. */
 static int quotable(const ipc_value *string) {
-    size_t size = kd_min(string->via.str.size, LONGEST_QUOTE);
-    while (size > 0 && !ipc_is_utf8(string->via.str.ptr, size))
-        size--;
-    return (int)size;
+    return (int)kd_utf8_valid_size((kd_slice){string->via.str.ptr, kd_min(string->via.str.size, LONGEST_QUOTE)});
 }
 
 static int index_among(const ipc_value *value, const char *const *names) {
@@ -157,7 +149,7 @@ int ipc_get_text(const ipc_value *map, const char *key, ipc_bytes *out, kd_error
         return 0;
     if (value->type != MSGPACK_OBJECT_STR)
         return refuse_type(key, "a string", value, err);
-    if (!ipc_is_utf8(value->via.str.ptr, value->via.str.size))
+    if (!kd_utf8_is_valid((kd_slice){value->via.str.ptr, value->via.str.size}))
         return refuse(err, key, "is not valid UTF-8");
     *out = (ipc_bytes){value->via.str.ptr, value->via.str.size};
     return 1;

@@ -18,7 +18,6 @@ typedef struct ipc_bytes {
 const ipc_value *ipc_find(const ipc_value *map, const char *key);
 /* Whether `value`, which may be NULL, is that string. */
 bool ipc_is_text(const ipc_value *value, const char *text);
-bool ipc_is_utf8(const char *bytes, size_t size);
 /* "a string", "a map", ... */
 const char *ipc_type_name(const ipc_value *value);
 

@@ -1,11 +1,11 @@
 #include "clients/kimi/input.h"
 
 #include <fcntl.h>
-#include <jansson.h>
 #include <poll.h>
 #include <string.h>
 
 #include "base/size_text.h"
+#include "base/utf8.h"
 #include "clients/kimi/output.h"
 
 #define BYTE_ORDER_MARK "\ufeff"
@@ -50,10 +50,10 @@ const char *past_byte_order_mark(const char *text) {
 int read_text_input(const char *path, size_t limit, kd_buffer *out, kd_error *err) {
     KD_AUTO_BUFFER file = {0};
     KD_TRY(read_input(path, limit, &file, err));
-    json_auto_t *checked = json_stringn(kd_buffer_text(&file), file.size);
-    if (!checked || strlen(kd_buffer_text(&file)) < file.size)
-        return kd_fail(err, -EINVAL, "%s is not UTF-8 text; convert it, as with 'iconv -f UTF-16 -t UTF-8'",
-                       input_name(path));
+    size_t valid = kd_utf8_valid_size((kd_slice){file.data, strlen(kd_buffer_text(&file))});
+    if (valid < file.size)
+        return kd_fail(err, -EINVAL, "%s is not UTF-8 text, at byte %zu; iconv can convert it", input_name(path),
+                       valid);
     kd_buffer_append_text(out, past_byte_order_mark(kd_buffer_text(&file)));
     return out->failed ? kd_no_memory(err) : 0;
 }
@@ -69,7 +69,7 @@ void tidy_message(kd_buffer *text) {
     size_t size = 0, end = 0;
     for (from = first_line ? first_line + 1 : from; *from; from++) {
         if (from[0] != '\r' || from[1] != '\n')
-            text->data[size++] = *from;
+            text->data[size++] = *from == '\r' ? '\n' : *from;
         if (!strchr(" \t\r\n", *from))
             end = size;
     }

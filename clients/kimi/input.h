@@ -18,5 +18,5 @@ const char *input_name(const char *path);
 
 /* Appends the operands, with spaces between. */
 void join_operands(const invocation *call, kd_buffer *out);
-/* Makes a message the same wherever it was saved: LF for CRLF, and no blank lines at either end. */
+/* Makes a message the same wherever it was saved: LF for CRLF and CR, and no blank lines at either end. */
 void tidy_message(kd_buffer *text);

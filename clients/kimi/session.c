@@ -147,6 +147,8 @@ static int read_export(const char *path, json_t **out, kd_error *err) {
         return kd_fail(err, -EINVAL, "%s is not JSON: line %d, column %d: %s", input_name(path), problem.line,
                        problem.column, problem.text);
     bool is_export = strcmp(text_member(file, "format"), EXPORT_FORMAT) == 0;
+    if (is_export && !json_is_number(json_object_get(file, "version")))
+        return kd_fail(err, -EINVAL, "%s: `version` must be a number", input_name(path));
     if (is_export && number_member(file, "version") != EXPORT_VERSION)
         return kd_fail(err, -ENOTSUP, "%s has version %lld of the format, and this kimi reads version %d",
                        input_name(path), number_member(file, "version"), EXPORT_VERSION);

@@ -26,6 +26,7 @@ def assert_answers(done, client, *messages):
     [
         (["two", "words"], b"", "two words"),
         ([], b"one\ntwo\n", "one\ntwo"),
+        ([], b"one\rtwo\r", "one\ntwo"),
         (["-"], b"\xef\xbb\xbf\r\n  one\r\ntwo\r\n\r\n", "  one\ntwo"),
         (["Sum up."], b"the text\n", "the text\n\nSum up."),
     ],
