@@ -62,13 +62,17 @@ static void absorb(void *argument, size_t head, size_t thread) {
     const attention_job *job = argument;
     const kn_attention *op = job->op;
     size_t shared = op->cache.width - job->latent;
-    kn_matrix keys = head_matrix(op, head, 0, op->nope);
-    for (size_t row = job->first_row; row < job->first_row + job->rows; row++) {
-        const float *query = op->queries + (row * op->heads + head) * (op->nope + shared);
-        float *absorbed = vector_of(job, row, head);
-        job->cpu->attention->apply_transposed(absorbed, &keys, query);
-        memcpy(absorbed + job->latent, query + op->nope, shared * sizeof(float));
-    }
+    size_t query_width = op->nope + shared;
+    kn_application keys = {.matrix = head_matrix(op, head, 0, op->nope),
+                           .out = vector_of(job, job->first_row, head),
+                           .x = op->queries + (job->first_row * op->heads + head) * query_width,
+                           .count = job->rows,
+                           .out_stride = op->heads * op->cache.width,
+                           .x_stride = op->heads * query_width};
+    job->cpu->attention->apply_transposed(&keys);
+    for (size_t i = 0; i < job->rows; i++)
+        memcpy(keys.out + i * keys.out_stride + job->latent, keys.x + i * keys.x_stride + op->nope,
+               shared * sizeof(float));
 }
 
 static void lay_out_queries(void *argument, size_t piece, size_t thread) {
@@ -141,13 +145,16 @@ static void project(void *argument, size_t head, size_t thread) {
     (void)thread;
     const attention_job *job = argument;
     const kn_attention *op = job->op;
-    kn_matrix values = head_matrix(op, head, op->nope, op->value);
-    for (size_t row = job->first_row; row < job->first_row + job->rows; row++) {
-        size_t offset = (row * op->heads + head) * op->value;
-        job->cpu->attention->apply(op->out + offset, &values, vector_of(job, row, head));
-        if (op->gate)
-            job->cpu->rows->gate(op->out + offset, op->gate + offset, op->value);
-    }
+    size_t offset = (job->first_row * op->heads + head) * op->value;
+    kn_application values = {.matrix = head_matrix(op, head, op->nope, op->value),
+                             .out = op->out + offset,
+                             .x = vector_of(job, job->first_row, head),
+                             .count = job->rows,
+                             .out_stride = op->heads * op->value,
+                             .x_stride = op->heads * op->cache.width};
+    job->cpu->attention->apply(&values);
+    for (size_t i = 0; op->gate && i < job->rows; i++, offset += values.out_stride)
+        job->cpu->rows->gate(op->out + offset, op->gate + offset, op->value);
 }
 
 /* The tile that starts at a (row, head) pair, counted through the batch. */

@@ -30,3 +30,8 @@ static inline kn_cpu *kn_cpu_of(kn_backend *backend) {
 static inline void *kn_thread_scratch(const kn_cpu *cpu, size_t thread) {
     return cpu->thread_scratch + thread * KN_THREAD_SCRATCH_BYTES;
 }
+
+static inline void kn_prefetch(const void *start, size_t bytes) {
+    for (size_t i = 0; i < bytes; i += 64)
+        __builtin_prefetch((const char *)start + i);
+}

@@ -67,17 +67,12 @@ static void convolve(const head *h, size_t stream, size_t token, float *out) {
     }
 }
 
-static void prefetch(const float *values, size_t count) {
-    for (size_t i = 0; i < count; i += 16)
-        __builtin_prefetch(values + i, 0, 2);
-}
-
 /* A head's values lie a whole row apart, which the processor does not foresee. */
 static void prefetch_token(const head *h, size_t token) {
     const kn_kda *kda = h->kda;
     const float *buffers[] = {kda->k, kda->v, kda->decay, kda->q, kda->gate};
     for (size_t i = 0; token < h->span->rows && i < (kda->out ? 5 : 3); i++)
-        prefetch(buffers[i] + offset_of(h, token), kda->head_size);
+        kn_prefetch(buffers[i] + offset_of(h, token), kda->head_size * sizeof(float));
 }
 
 static void prepare_block(const head *h, size_t first, size_t tokens, block_scratch *scratch) {
@@ -125,7 +120,7 @@ static void run_head(const head *h, block_scratch *scratch) {
                           .size = size};
     block.state_in =
         h->span->state_in ? matrix_in(h, h->span->state_in) : memset(block.state_out, 0, size * size * sizeof(float));
-    prefetch(block.state_in, size * size);
+    kn_prefetch(block.state_in, size * size * sizeof(float));
     for (size_t first = 0; first < h->span->rows; first += block.tokens) {
         block.tokens = kd_min(KN_KDA_BLOCK, h->span->rows - first);
         prepare_block(h, first, block.tokens, scratch);

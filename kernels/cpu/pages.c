@@ -5,6 +5,8 @@
 #include "kernels/cpu/operations.h"
 #include "kernels/f16.h"
 
+enum { PREFETCH_ROWS = 2 };
+
 const kn_span *kn_span_of_row(kn_batch batch, size_t row) {
     size_t low = 0, high = batch.span_count;
     while (high - low > 1) {
@@ -28,6 +30,9 @@ const float *kn_cached_rows(const kn_cpu *cpu, kn_cache cache, const kn_span *sp
         return cached_row(cache, span, first);
     for (size_t i = 0; i < count; i++) {
         const void *row = cached_row(cache, span, chosen ? chosen[first + i] : first + i);
+        if (i + PREFETCH_ROWS < count)
+            kn_prefetch(cached_row(cache, span, chosen ? chosen[first + i + PREFETCH_ROWS] : first + i + PREFETCH_ROWS),
+                        kn_row_bytes(cache.type, cache.width));
         if (cache.type == KN_F32)
             memcpy(buffer + i * cache.width, row, cache.width * sizeof(float));
         else

@@ -47,10 +47,8 @@ static void gather_block(const kn_patch_attention *op, size_t head, size_t first
     size_t bytes = op->head_size * sizeof(float), last = op->grid_height * op->grid_width - 1;
     for (size_t i = 0; i < block->count; i++) {
         size_t ahead = kd_min(first + i + 4, last);
-        for (size_t line = 0; line < op->head_size; line += 16) {
-            __builtin_prefetch(part_of(op, ahead, KEYS, head) + line);
-            __builtin_prefetch(part_of(op, ahead, VALUES, head) + line);
-        }
+        kn_prefetch(part_of(op, ahead, KEYS, head), bytes);
+        kn_prefetch(part_of(op, ahead, VALUES, head), bytes);
         memcpy((float *)block->keys + i * block->stride, part_of(op, first + i, KEYS, head), bytes);
         memcpy((float *)block->values + i * block->stride, part_of(op, first + i, VALUES, head), bytes);
     }

@@ -50,6 +50,14 @@ typedef struct kn_gemm {
     size_t stride; /* between the rows of b, and of c */
 } kn_gemm;
 
+/* A small F32 or BF16 matrix, and `count` vectors to take through it. */
+typedef struct kn_application {
+    kn_matrix matrix;
+    float *out;
+    const float *x;
+    size_t count, out_stride, x_stride;
+} kn_application;
+
 /* Attention puts its queries side by side in columns, so that no sum crosses a vector's lanes. */
 typedef struct kn_attention_kernels {
     size_t lanes; /* `columns` is a multiple of this everywhere but in `gemm` */
@@ -61,9 +69,9 @@ typedef struct kn_attention_kernels {
     void (*add_columns)(float *sums, const float *x, const float *scales, size_t count, size_t columns);
     /* out[i] = sum over j of weights[j] * max(0, dots[i, j]) */
     void (*weigh_heads)(float *out, const float *dots, const float *weights, size_t count, size_t columns);
-    /* Of an F32 or BF16 matrix: out = M x, and out = M^T x. */
-    void (*apply)(float *out, const kn_matrix *matrix, const float *x);
-    void (*apply_transposed)(float *out, const kn_matrix *matrix, const float *x);
+    /* out = M x, and out = M^T x */
+    void (*apply)(const kn_application *);
+    void (*apply_transposed)(const kn_application *);
 } kn_attention_kernels;
 
 extern const kn_row_kernels kn_rows_scalar, kn_rows_avx2, kn_rows_avx512;

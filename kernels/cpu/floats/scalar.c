@@ -135,22 +135,23 @@ static double element(const kn_matrix *matrix, size_t row, size_t column) {
     return value;
 }
 
-static void apply(float *out, const kn_matrix *matrix, const float *x) {
-    for (size_t i = 0; i < matrix->rows; i++) {
-        double sum = 0;
-        for (size_t j = 0; j < matrix->cols; j++)
-            sum += element(matrix, i, j) * x[j];
-        out[i] = (float)sum;
-    }
+static void apply_either(const kn_application *a, bool transposed) {
+    const kn_matrix *m = &a->matrix;
+    for (size_t n = 0; n < a->count; n++)
+        for (size_t i = 0; i < (transposed ? m->cols : m->rows); i++) {
+            double sum = 0;
+            for (size_t j = 0; j < (transposed ? m->rows : m->cols); j++)
+                sum += (transposed ? element(m, j, i) : element(m, i, j)) * a->x[n * a->x_stride + j];
+            a->out[n * a->out_stride + i] = (float)sum;
+        }
 }
 
-static void apply_transposed(float *out, const kn_matrix *matrix, const float *x) {
-    for (size_t j = 0; j < matrix->cols; j++) {
-        double sum = 0;
-        for (size_t i = 0; i < matrix->rows; i++)
-            sum += element(matrix, i, j) * x[i];
-        out[j] = (float)sum;
-    }
+static void apply(const kn_application *a) {
+    apply_either(a, false);
+}
+
+static void apply_transposed(const kn_application *a) {
+    apply_either(a, true);
 }
 
 const kn_attention_kernels kn_attention_scalar = {1, gemm, soften, add_columns, weigh_heads, apply, apply_transposed};

@@ -97,65 +97,102 @@ static void weigh_heads(float *out, const float *dots, const float *weights, siz
     }
 }
 
-enum { ROWS_AT_ONCE = 4, PREFETCH_ROWS = 2 * ROWS_AT_ONCE };
+/* Some rows of the matrix meet some of the vectors, so that a weight is widened once for all of them. */
+enum { ROWS_AT_ONCE = 4, VECTORS_AT_ONCE = 2, PREFETCH_ROWS = 2 * ROWS_AT_ONCE };
 
-KN_INLINE vf load_weights(const kn_matrix *matrix, size_t row, size_t column, bool bf16) {
-    size_t size = bf16 ? 2 : 4, left = matrix->cols - column;
-    const char *from = (const char *)matrix->data + (row * matrix->cols + column) * size;
-    __builtin_prefetch(from + PREFETCH_ROWS * matrix->cols * size);
-    if (!bf16)
+typedef struct part {
+    size_t row, rows, vector, vectors;
+    bool bf16;
+} part;
+
+KN_INLINE vf load_weights(const kn_matrix *matrix, part p, size_t i, size_t column, size_t left) {
+    size_t size = p.bf16 ? 2 : 4;
+    const char *from = (const char *)matrix->data + ((p.row + i) * matrix->cols + column) * size;
+    if (p.vectors == 1)
+        __builtin_prefetch(from + PREFETCH_ROWS * matrix->cols * size);
+    if (!p.bf16)
         return vf_load_some(from, left);
-    if (__builtin_expect(left >= KN_LANES, 1))
+    if (left >= KN_LANES)
         return vf_load_bf16(from);
     uint16_t tail[KN_LANES] = {0};
     memcpy(tail, from, left * size);
     return vf_load_bf16(tail);
 }
 
-static inline void apply_rows(float *out, kn_matrix matrix, const float *x, size_t row, size_t rows, bool bf16) {
-    vf sums[ROWS_AT_ONCE] = {{0}};
-    for (size_t j = 0; j < matrix.cols; j += KN_LANES) {
-        vf input = vf_load_some(x + j, matrix.cols - j);
+/* Forward, `held` gathers each row's dot product. Transposed, it holds the inputs, and the sums are in `out`. */
+KN_INLINE void apply_columns(const kn_application *a, part p, vf held[][VECTORS_AT_ONCE], size_t column, size_t left,
+                             bool transposed) {
+    float *out = a->out + p.vector * a->out_stride + column;
+    const float *x = a->x + p.vector * a->x_stride + column;
+    vf along[VECTORS_AT_ONCE];
+    KN_UNROLL
+    for (size_t n = 0; n < p.vectors; n++)
+        along[n] = vf_load_some(transposed ? out + n * a->out_stride : x + n * a->x_stride, left);
+    KN_UNROLL
+    for (size_t i = 0; i < p.rows; i++) {
+        vf weights = load_weights(&a->matrix, p, i, column, left);
         KN_UNROLL
-        for (size_t i = 0; i < rows; i++)
-            sums[i] = vf_fma(load_weights(&matrix, row + i, j, bf16), input, sums[i]);
+        for (size_t n = 0; n < p.vectors; n++)
+            if (transposed)
+                along[n] = vf_fma(weights, held[i][n], along[n]);
+            else
+                held[i][n] = vf_fma(weights, along[n], held[i][n]);
     }
     KN_UNROLL
-    for (size_t i = 0; i < rows; i++)
-        out[row + i] = vf_sum(sums[i]);
+    for (size_t n = 0; n < p.vectors; n++)
+        if (transposed)
+            vf_store_some(out + n * a->out_stride, along[n], left);
 }
 
-static inline void add_rows(float *out, kn_matrix matrix, const float *x, size_t row, size_t rows, bool bf16) {
-    vf inputs[ROWS_AT_ONCE];
+KN_INLINE void apply_part(const kn_application *a, part p, bool transposed) {
+    vf held[ROWS_AT_ONCE][VECTORS_AT_ONCE];
     KN_UNROLL
-    for (size_t i = 0; i < rows; i++)
-        inputs[i] = vf_all(x[row + i]);
-    for (size_t j = 0; j < matrix.cols; j += KN_LANES) {
-        vf sum = vf_load_some(out + j, matrix.cols - j);
-        KN_UNROLL
-        for (size_t i = 0; i < rows; i++)
-            sum = vf_fma(load_weights(&matrix, row + i, j, bf16), inputs[i], sum);
-        vf_store_some(out + j, sum, matrix.cols - j);
+    for (size_t k = 0; k < p.rows * p.vectors; k++) {
+        size_t i = k / p.vectors, n = k % p.vectors;
+        held[i][n] = vf_all(transposed ? a->x[(p.vector + n) * a->x_stride + p.row + i] : 0);
+    }
+    size_t column = 0;
+    for (; column + KN_LANES <= a->matrix.cols; column += KN_LANES)
+        apply_columns(a, p, held, column, KN_LANES, transposed);
+    if (column < a->matrix.cols)
+        apply_columns(a, p, held, column, a->matrix.cols - column, transposed);
+    KN_UNROLL
+    for (size_t k = 0; k < p.rows * p.vectors; k++) {
+        size_t i = k / p.vectors, n = k % p.vectors;
+        if (!transposed)
+            a->out[(p.vector + n) * a->out_stride + p.row + i] = vf_sum(held[i][n]);
     }
 }
 
-typedef void rows_fn(float *out, kn_matrix matrix, const float *x, size_t row, size_t rows, bool bf16);
-
-KN_INLINE void over_rows(rows_fn *step, float *out, const kn_matrix *matrix, const float *x) {
+KN_INLINE void apply_vectors(kn_application a, size_t vector, size_t vectors, bool transposed) {
+    bool bf16 = a.matrix.type == KN_BF16;
     size_t row = 0;
-    for (; row + ROWS_AT_ONCE <= matrix->rows && matrix->type == KN_BF16; row += ROWS_AT_ONCE)
-        step(out, *matrix, x, row, ROWS_AT_ONCE, true);
-    for (; row < matrix->rows; row++)
-        step(out, *matrix, x, row, 1, matrix->type == KN_BF16);
+    for (; bf16 && row + ROWS_AT_ONCE <= a.matrix.rows; row += ROWS_AT_ONCE)
+        apply_part(&a, (part){row, ROWS_AT_ONCE, vector, vectors, true}, transposed);
+    for (; row < a.matrix.rows; row++)
+        apply_part(&a, (part){row, 1, vector, vectors, bf16}, transposed);
 }
 
-__attribute__((flatten)) static void apply(float *out, const kn_matrix *matrix, const float *x) {
-    over_rows(apply_rows, out, matrix, x);
+/* The first vector goes alone, and fetches the matrix for the rest. */
+KN_INLINE void apply_all(const kn_application *a, bool transposed) {
+    for (size_t vector = 0; vector < a->count;) {
+        bool several = vector > 0 && vector + VECTORS_AT_ONCE <= a->count;
+        if (several)
+            apply_vectors(*a, vector, VECTORS_AT_ONCE, transposed);
+        else
+            apply_vectors(*a, vector, 1, transposed);
+        vector += several ? VECTORS_AT_ONCE : 1;
+    }
 }
 
-__attribute__((flatten)) static void apply_transposed(float *out, const kn_matrix *matrix, const float *x) {
-    memset(out, 0, matrix->cols * sizeof *out);
-    over_rows(add_rows, out, matrix, x);
+static void apply(const kn_application *a) {
+    apply_all(a, false);
+}
+
+static void apply_transposed(const kn_application *a) {
+    for (size_t n = 0; n < a->count; n++)
+        memset(a->out + n * a->out_stride, 0, a->matrix.cols * sizeof(float));
+    apply_all(a, true);
 }
 
 const kn_attention_kernels KN_VARIANT(kn_attention) = {KN_LANES,    gemm,  soften,          add_columns,
