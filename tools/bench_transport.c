@@ -159,8 +159,8 @@ int main(void) {
     check(mkdtemp(folder) && chdir(folder) == 0, folder);
     start_peer("framed", NULL);
     start_peer("shared", "shared" IPC_SHM_SUFFIX);
-    kimi_client *clients[2];
-    kimi_buffer *buffer;
+    kimi_client *clients[2] = {0};
+    kimi_buffer *buffer = NULL;
     check(kimi_open("framed", &clients[0]) == 0 && kimi_open("shared", &clients[1]) == 0 &&
               kimi_buffer_new(FRAME_BYTES, &buffer) == 0,
           "the client's start");

@@ -15,7 +15,7 @@ static long long count(const kimi_reply *status, const char *path) {
 }
 
 static kd_size_words size(const kimi_reply *status, const char *path) {
-    return kd_size_format((size_t)kimi_get_int(status, path));
+    return kimi_get(status, path) ? kd_size_format((size_t)kimi_get_int(status, path)) : (kd_size_words){"?"};
 }
 
 static double percent(long long part, long long whole) {
@@ -31,12 +31,12 @@ static void print_model(const kimi_reply *s) {
     if (kimi_get(s, "progress"))
         print_row("loading", "%s, %.0f%%", text(s, "progress.stage"),
                   percent(count(s, "progress.done"), count(s, "progress.total")));
-    print_row("memory", "%s of %s, at most %s so far", size(s, "memory.memory_bytes").text, size(s, "plan.memory").text,
-              size(s, "memory.peak_memory_bytes").text);
+    print_row("memory", "%s of %s, at most %s so far", size(s, "memory.memory_bytes").text,
+              size(s, "plan.budget_bytes").text, size(s, "memory.peak_memory_bytes").text);
     long long hits = count(s, "memory.expert_hits");
     if (kimi_value_bool(kimi_get(s, "plan.streaming")))
         print_row("experts", "%lld of %lld fit; %.0f%% of uses found in memory; %s read",
-                  count(s, "plan.experts.resident"), count(s, "plan.experts.count"),
+                  count(s, "plan.resident_experts"), count(s, "plan.experts"),
                   percent(hits, hits + count(s, "memory.expert_misses")), size(s, "memory.read_bytes").text);
 }
 

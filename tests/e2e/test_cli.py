@@ -2,11 +2,12 @@
 
 import ctypes
 import json
+import re
 import socket
 
 import pytest
 from cli import Kimi, scripted
-from harness import FIXTURES, ids, image, user
+from harness import FIXTURES, ROOT, ids, image, user
 
 GREEDY = ("--temperature", 0, "--max-tokens", 8, "--no-thinking")
 
@@ -126,6 +127,12 @@ def test_status_shows_the_daemons_counters(new_daemon):
     shown = kimi.run("status").stdout.decode()
     assert f"0 reused (0% of prompts), {prompt} computed, 1 generated" in shown
     assert "sessions  1," in shown and "of 1.0 GiB" in shown and "?" not in shown
+
+
+def test_status_reads_only_fields_that_the_daemon_has(kimi):
+    status = kimi.json("status")
+    paths = re.findall(r'"(plan|memory|engine|store|limits)\.(\w+)"', (ROOT / "clients/kimi/status.c").read_text())
+    assert paths and not [(group, name) for group, name in paths if name not in status[group]]
 
 
 def test_a_session_is_forked_cut_listed_and_deleted(kimi):
