@@ -1,4 +1,4 @@
-/* strips.h - reading a strip of weights into vectors, and fetching the next ones from memory meanwhile. */
+/* strips.h - reading a strip of weights into vectors whose lanes are its rows. */
 #pragma once
 
 #include "kernels/cpu/products/vector.h"
@@ -66,18 +66,20 @@ enum { KN_MXFP4_BLOCK_BYTES = KN_BLOCK / 2 };
 
 /* A segment of a strip of MXFP4. */
 typedef struct kn_mxfp4_segment {
-    uint32_t exponents[KN_SEGMENT_BLOCKS / 4][KN_STRIP_ROWS]; /* the scale bytes, four to a word */
+    vu exponents[KN_SEGMENT_BLOCKS / 4][KN_STRIP_VECTORS + 1]; /* the scale bytes, four to a lane, and padding */
     kn_window codes;
     char spare[KN_STRIP_ROWS * KN_SEGMENT_BLOCKS * KN_MXFP4_BLOCK_BYTES];
 } kn_mxfp4_segment;
 
 KN_INLINE void kn_open_mxfp4(kn_mxfp4_segment *out, kn_strip strip, size_t first_block) {
     size_t blocks = strip.matrix->cols / KN_BLOCK;
-    kn_window scales = kn_window_of(strip, strip.matrix->scales, blocks, first_block, KN_SEGMENT_BLOCKS, out->spare);
-    for (size_t row = 0; row < KN_STRIP_ROWS; row++) {
-        KN_UNROLL
-        for (size_t word = 0; word < KD_LEN(out->exponents); word++)
-            memcpy(&out->exponents[word][row], scales.bytes + row * scales.stride + 4 * word, 4);
+    size_t within = first_block % 16; /* a load holds the scales of two segments */
+    kn_window scales = kn_window_of(strip, strip.matrix->scales, blocks, first_block - within, 16, out->spare);
+    for (size_t v = 0; v < KN_STRIP_VECTORS; v++) {
+        vu words[4];
+        kn_load_transposed(words, scales, v, 0);
+        out->exponents[0][v] = within ? words[2] : words[0];
+        out->exponents[1][v] = within ? words[3] : words[1];
     }
     out->codes = kn_window_of(strip, strip.matrix->data, blocks * KN_MXFP4_BLOCK_BYTES,
                               first_block * KN_MXFP4_BLOCK_BYTES, KN_SEGMENT_BLOCKS * KN_MXFP4_BLOCK_BYTES, out->spare);
@@ -86,63 +88,7 @@ KN_INLINE void kn_open_mxfp4(kn_mxfp4_segment *out, kn_strip strip, size_t first
 /* Loads the codes of one of the segment's blocks, and returns their scales as kn_mxfp4_scale does. */
 KN_INLINE vf kn_load_mxfp4(vu codes[4], const kn_mxfp4_segment *from, size_t block, size_t vector) {
     kn_load_transposed(codes, from->codes, vector, block * KN_MXFP4_BLOCK_BYTES);
-    vu words = (vu)vi_load(&from->exponents[block / 4][vector * KN_LANES]);
-    return (vf)(words >> (unsigned)(block % 4 * 8) << 24 >> 1) * 0.5f;
-}
-
-/* The bytes of one block of a panel's rows. */
-KN_INLINE size_t kn_panel_block_bytes(kn_type type) {
-    static const size_t bytes[] = {[KN_F32] = KN_PANEL_ROWS * KN_BLOCK * 4,
-                                   [KN_BF16] = KN_PANEL_ROWS * KN_BLOCK * 2,
-                                   [KN_Q8] = sizeof(kn_q8_block),
-                                   [KN_Q4] = sizeof(kn_q4_block),
-                                   [KN_MXFP4] = KN_PANEL_ROWS * KN_BLOCK / 2};
-    return bytes[type];
-}
-
-/* Memory to prefetch during a segment's work, a little at each step: asked for at once, it would stall the core.
- * There are two streams, one for each panel of a strip. Addresses may lie past the matrix; they are never read. */
-typedef struct kn_lookahead {
-    uintptr_t at, end, apart;
-    size_t step; /* whole cache lines */
-} kn_lookahead;
-
-/* A packed strip is read in the order of its bytes, so one segment ahead is enough. A stored one is read across its
- * rows, which memory serves badly, so the whole next strip is fetched, in order, during this one. */
-KN_INLINE kn_lookahead kn_look_ahead(const kn_tile *tile, size_t first_block, size_t steps) {
-    const kn_matrix *matrix = tile->weights.matrix;
-    size_t blocks = kd_div_up(matrix->cols, KN_BLOCK);
-    kn_strip strip = tile->next;
-    if (matrix->type == KN_Q8 || matrix->type == KN_Q4) {
-        first_block += KN_SEGMENT_BLOCKS;
-        if (first_block < blocks)
-            strip = tile->weights;
-        else
-            first_block = 0;
-    }
-    size_t block_bytes = kn_panel_block_bytes(strip.matrix->type);
-    size_t panel_bytes = strip.matrix->cols * block_bytes / KN_BLOCK;
-    if (strip.matrix->type == KN_MXFP4) {
-        uintptr_t scales = (uintptr_t)strip.matrix->scales + strip.first * blocks + first_block * KN_STRIP_ROWS;
-        for (size_t at = 0; at < KN_SEGMENT_BLOCKS * KN_STRIP_ROWS; at += KN_CACHE_LINE)
-            __builtin_prefetch((const void *)(scales + at));
-    }
-    uintptr_t start =
-        (uintptr_t)strip.matrix->data + strip.first / KN_PANEL_ROWS * panel_bytes + first_block * block_bytes;
-    size_t bytes = KN_SEGMENT_BLOCKS * block_bytes;
-    return (kn_lookahead){start, start + bytes, panel_bytes, kd_div_up(bytes / KN_CACHE_LINE, steps) * KN_CACHE_LINE};
-}
-
-#ifndef HINT
-#define HINT 3
-#endif
-KN_INLINE void kn_fetch(kn_lookahead *ahead) {
-    if (ahead->at >= ahead->end)
-        return;
-    uintptr_t stop = ahead->at + ahead->step;
-    do {
-        __builtin_prefetch((const void *)ahead->at, 0, HINT);
-        __builtin_prefetch((const void *)(ahead->at + ahead->apart), 0, HINT);
-        ahead->at += KN_CACHE_LINE;
-    } while (ahead->at < stop);
+    /* Loaded a few bytes on, each lane starts with the block's byte. */
+    vu words = (vu)vi_load((const char *)&from->exponents[block / 4][vector] + block % 4);
+    return (vf)(words << 23 & 0x7f800000) * 0.5f;
 }

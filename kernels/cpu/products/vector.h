@@ -6,7 +6,7 @@
 #include "kernels/cpu/products/tile.h"
 #include "kernels/cpu/simd.h"
 
-enum { KN_STRIP_VECTORS = KN_STRIP_ROWS / KN_LANES, KN_BLOCK_WORDS = KN_BLOCK / 4, KN_CACHE_LINE = 64 };
+enum { KN_STRIP_VECTORS = KN_STRIP_ROWS / KN_LANES, KN_BLOCK_WORDS = KN_BLOCK / 4 };
 
 #ifdef KN_FOR_AVX512
 typedef __m512i vbytes;
@@ -65,9 +65,15 @@ KN_INLINE vi vi_load(const void *from) {
 #define KN_UNROLL
 #endif
 
+/* Makes the compiler load through the pointer again. It would rather keep what it has loaded, and then spills it. */
+KN_INLINE const void *kn_afresh(const void *pointer) {
+    __asm__ volatile("" : "+r"(pointer));
+    return pointer;
+}
+
 /* Unrolled, with `r` for the input row and `v` for the vector of the strip. */
-#define KN_FOR_ROWS_AND_VECTORS(rows)                                                                                  \
+#define KN_FOR_GRID(rows, vectors)                                                                                     \
     KN_UNROLL                                                                                                          \
     for (size_t r = 0; r < (rows); r++)                                                                                \
         KN_UNROLL                                                                                                      \
-    for (size_t v = 0; v < KN_STRIP_VECTORS; v++)
+    for (size_t v = 0; v < (vectors); v++)
