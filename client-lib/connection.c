@@ -94,7 +94,8 @@ static bool has_feature(const kimi_reply *hello, const char *name) {
 static int greet(connection *c, const char *path, uint64_t id, double deadline, kd_error *err) {
     KD_AUTO(kimi_reply) *hello = NULL;
     if (exchange_hello(c, id, deadline, &hello, err) < 0)
-        return kd_fail(err, KIMI_UNAVAILABLE, "no greeting from kimid at %s: %s", path, err->message);
+        return kd_fail(err, err->code == KIMI_DISCONNECTED ? KIMI_DISCONNECTED : KIMI_UNAVAILABLE,
+                       "no greeting from kimid at %s: %s", path, err->message);
     if (kimi_get_int(hello, "protocol") != IPC_PROTOCOL)
         return kd_fail(err, KIMI_UNSUPPORTED, "kimid at %s speaks protocol %" PRId64 ", and this library %d", path,
                        kimi_get_int(hello, "protocol"), IPC_PROTOCOL);
@@ -104,7 +105,7 @@ static int greet(connection *c, const char *path, uint64_t id, double deadline, 
     return 0;
 }
 
-int connection_open(const char *path, uint64_t hello_id, double deadline, connection **out, kd_error *err) {
+static int open_once(const char *path, uint64_t hello_id, double deadline, connection **out, kd_error *err) {
     KD_AUTO_FREE char *chosen = path ? strdup(path) : ipc_default_socket();
     KD_TRY(chosen ? probe(chosen, err) : kd_no_memory(err));
     KD_AUTO(connection) *c = malloc(sizeof *c);
@@ -115,6 +116,14 @@ int connection_open(const char *path, uint64_t hello_id, double deadline, connec
     KD_TRY(greet(c, chosen, hello_id, deadline, err));
     *out = KD_MOVE(c);
     return 0;
+}
+
+/* A daemon that is exiting for idleness hangs up on a newcomer, and systemd starts the next one on the same socket. */
+int connection_open(const char *path, uint64_t hello_id, double deadline, connection **out, kd_error *err) {
+    int r = open_once(path, hello_id, deadline, out, err);
+    if (r == KIMI_DISCONNECTED)
+        r = open_once(path, hello_id, deadline, out, err);
+    return r == KIMI_DISCONNECTED ? kd_fail(err, KIMI_UNAVAILABLE, "%s", err->message) : r;
 }
 
 static void close_sockets(connection *c) {

@@ -5,6 +5,7 @@
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "kimid/server/activation.h"
 
 typedef struct rooms {
     const daemon_settings *settings;
@@ -15,6 +16,7 @@ typedef struct rooms {
     server *server;
     service *service;
     engine *engine;
+    supervisor supervisor;
     kd_error failure; /* of loading */
 } rooms;
 
@@ -38,10 +40,17 @@ static void log_plan(const loader *l) {
             kd_log(KD_INFO, "%s", line);
 }
 
+static int open_sockets(const server_settings *settings, listeners **out, kd_error *err) {
+    int inherited = activation_inherit(out, err);
+    if (inherited > 0 && (settings->socket_group || (settings->socket && strcmp(settings->socket, (*out)->path) != 0)))
+        kd_log(KD_WARNING, "--socket and --socket-group do not apply: %s comes from the socket unit", (*out)->path);
+    return inherited ?: listeners_open(settings->socket, settings->socket_group, out, err);
+}
+
 /* Whatever can be refused is refused here, before the long wait for the weights. */
 static int open_rooms(rooms *d, kd_error *err) {
     const daemon_settings *settings = d->settings;
-    KD_TRY(listeners_open(settings->server.socket, settings->server.socket_group, &d->sockets, err));
+    KD_TRY(open_sockets(&settings->server, &d->sockets, err));
     KD_TRY(store_open(&settings->store, &d->store, err));
     KD_TRY(loader_open(&settings->load, &d->loader, err));
     KD_TRY(service_new(&settings->service, loader_model(d->loader), loader_folder(d->loader), &d->service, err));
@@ -55,6 +64,7 @@ static int get_ready(rooms *d, kd_error *err) {
     KD_TRY(service_start(d->service, d->engine, d->store, err));
     server_ready(d->server, d->service);
     kd_log(KD_INFO, "ready at %s after %.2f s", d->sockets->path, kd_now() - d->started);
+    supervisor_ready(&d->supervisor, d->engine);
     return 0;
 }
 
@@ -69,7 +79,7 @@ static void *load(void *context) {
     return NULL;
 }
 
-/* Every thread inherits the mask, so the signals reach only sigwait. A failed write is an error, not a death. */
+/* Every thread inherits the mask, so the signals reach only the supervisor. A failed write is an error, not a death. */
 static sigset_t take_signals(void) {
     sigset_t stops;
     sigemptyset(&stops);
@@ -87,16 +97,18 @@ int daemon_run(const daemon_settings *settings, kd_error *err) {
         return kd_fail(err, -EIO, "cannot start libsodium");
     KD_CLEANUP(rooms_close) rooms d = {.settings = settings, .started = kd_now()};
     KD_TRY(open_rooms(&d, err));
+    d.supervisor = (supervisor){
+        .settings = &settings->supervisor, .loader = d.loader, .server = d.server, .lock = PTHREAD_MUTEX_INITIALIZER};
 
     pthread_t loading;
     int failure = pthread_create(&loading, NULL, load, &d);
     if (failure)
         return kd_fail(err, -failure, "cannot start a thread: %s", strerror(failure));
-    sigwait(&stops, &(int){0});
+    supervisor_run(&d.supervisor, &stops);
     loader_stop(d.loader);
     pthread_join(loading, NULL);
     if (d.failure.code == 0)
-        kd_log(KD_INFO, "stopping");
+        supervisor_announce_stop();
     *err = d.failure;
     return d.failure.code;
 }

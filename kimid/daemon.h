@@ -1,7 +1,7 @@
 /* daemon.h - the life of the daemon: it puts the rooms together, serves until a signal, and takes them apart. */
 #pragma once
 
-#include "kimid/server/server.h"
+#include "kimid/supervisor.h"
 
 typedef struct daemon_settings {
     load_settings load;
@@ -9,7 +9,8 @@ typedef struct daemon_settings {
     service_settings service;
     engine_settings engine;
     store_settings store;
+    supervisor_settings supervisor;
 } daemon_settings;
 
-/* Returns 0 after SIGTERM or SIGINT. Call it before any other thread exists. */
+/* Returns 0 after SIGTERM or SIGINT, or when idle. Call it before any other thread exists. */
 int daemon_run(const daemon_settings *settings, kd_error *err);

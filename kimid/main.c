@@ -1,18 +1,22 @@
 /* main.c - kimid's command line. */
-#include <pwd.h>
 #include <sys/stat.h>
 
 #include "base/log.h"
+#include "kimid/config_file.h"
 #include "kimid/daemon.h"
-#include "kimid/options.h"
+#include "kimid/folders.h"
 
 enum { EXIT_USAGE = 2 };
 
 typedef struct command {
-    bool help, version, plan, json;
+    const char *config;
+    bool help, version, check_config, plan, json;
 } command;
 
 static const kd_setting COMMAND_FLAGS[] = {
+    {"config", KD_SETTING_TEXT, offsetof(command, config),
+     .help = "the configuration file (default $XDG_CONFIG_HOME/kimid/kimid.conf)"},
+    {"check-config", KD_SETTING_SWITCH, offsetof(command, check_config), .help = "check that file and exit"},
     {"plan", KD_SETTING_SWITCH, offsetof(command, plan), .help = "print the memory plan and exit"},
     {"json", KD_SETTING_SWITCH, offsetof(command, json), .help = "with --plan: print it as JSON"},
     {"version", KD_SETTING_SWITCH, offsetof(command, version), .help = "print the version and exit"},
@@ -29,21 +33,11 @@ static const kd_setting FOLDER_SETTINGS[] = {
 };
 
 /* Fills in a folder that was not given, with `storage` to hold it. */
-static int default_folder(const char **folder, const char *variable, const char *in_home, kd_buffer *storage,
-                          kd_error *err) {
-    if (*folder)
-        return 0;
-    const char *base = getenv(variable), *home = getenv("HOME");
-    const struct passwd *user = home && *home ? NULL : getpwuid(getuid());
-    home = user ? user->pw_dir : home;
-    if (base && *base == '/')
-        kd_buffer_printf(storage, "%s/kimid", base);
-    else if (home && *home)
-        kd_buffer_printf(storage, "%s/%s/kimid", home, in_home);
-    else
-        return kd_fail(err, -EINVAL, "this user has no home folder; give --state-dir and --cache-dir");
-    *folder = storage->data;
-    return storage->failed ? kd_no_memory(err) : 0;
+static int default_folder(const char **folder, folder_kind kind, kd_buffer *storage, kd_error *err) {
+    if (!*folder && folder_default(kind, storage, err) < 0)
+        return kd_fail(err, err->code, "%s; give --state-dir and --cache-dir", err->message);
+    *folder = *folder ?: storage->data;
+    return 0;
 }
 
 static int print_plan(load_settings settings, bool as_json, kd_error *err) {
@@ -66,35 +60,50 @@ static int print_plan(load_settings settings, bool as_json, kd_error *err) {
     return fflush(stdout) == 0 ? 0 : kd_fail_errno(err, "standard output");
 }
 
-static int run(const command *asked, daemon_settings settings, kd_error *err) {
+static int run(const command *asked, const config_file *file, daemon_settings settings, kd_error *err) {
     KD_AUTO_BUFFER state_dir = {0};
     KD_AUTO_BUFFER cache_dir = {0};
-    KD_TRY(default_folder(&settings.store.state_dir, "XDG_STATE_HOME", ".local/state", &state_dir, err));
-    KD_TRY(default_folder(&settings.load.cache_dir, "XDG_CACHE_HOME", ".cache", &cache_dir, err));
+    KD_TRY(default_folder(&settings.store.state_dir, FOLDER_STATE, &state_dir, err));
+    KD_TRY(default_folder(&settings.load.cache_dir, FOLDER_CACHE, &cache_dir, err));
     settings.engine.cache_dir = settings.load.cache_dir;
     if (asked->plan)
         return print_plan(settings.load, asked->json, err);
+    if (file->found)
+        kd_log(KD_INFO, "settings from %s", file->path.data);
     umask(077);
     return daemon_run(&settings, err);
 }
 
-static int read_command_line(const option_group *groups, const command *asked, int argc, char **argv, kd_error *err) {
+/* The first group is the command, which has no keys in the file. The flags name the file, and then override it. */
+static int read_settings(const option_group *groups, int argc, char **argv, config_file *file, kd_error *err) {
+    const command *asked = groups->values;
     KD_TRY(options_set_defaults(groups, err));
     KD_TRY(options_read_flags(groups, argc, argv, err));
-    return asked->json && !asked->plan ? kd_fail(err, -EINVAL, "--json goes with --plan") : 0;
+    if (asked->json && !asked->plan)
+        return kd_fail(err, -EINVAL, "--json goes with --plan");
+    if (asked->help || asked->version)
+        return 0;
+    KD_TRY(config_file_read(asked->config, groups + 1, file, err));
+    return options_read_flags(groups, argc, argv, err);
 }
 
 int main(int argc, char **argv) {
     command asked = {0};
     daemon_settings settings = {0};
     const option_group groups[] = {
-        {"Model", LOAD_SETTINGS, &settings.load},          {"Folders", FOLDER_SETTINGS, &settings},
-        {NULL, STORE_SETTINGS, &settings.store},           {"Clients", SERVER_SETTINGS, &settings.server},
-        {"Requests", SERVICE_SETTINGS, &settings.service}, {"Engine", ENGINE_SETTINGS, &settings.engine},
-        {"Instead of serving", COMMAND_FLAGS, &asked},     {0},
+        {"General", COMMAND_FLAGS, &asked},
+        {"Model", LOAD_SETTINGS, &settings.load},
+        {"Folders", FOLDER_SETTINGS, &settings},
+        {NULL, STORE_SETTINGS, &settings.store},
+        {"Clients", SERVER_SETTINGS, &settings.server},
+        {NULL, SUPERVISOR_SETTINGS, &settings.supervisor},
+        {"Requests", SERVICE_SETTINGS, &settings.service},
+        {"Engine", ENGINE_SETTINGS, &settings.engine},
+        {0},
     };
     kd_error err;
-    if (read_command_line(groups, &asked, argc, argv, &err) < 0) {
+    KD_CLEANUP(config_file_release) config_file file = {0};
+    if (read_settings(groups, argc, argv, &file, &err) < 0) {
         kd_log(KD_ERROR, "%s", err.message);
         return EXIT_USAGE;
     }
@@ -103,7 +112,9 @@ int main(int argc, char **argv) {
         options_print_help(groups, stdout);
     } else if (asked.version) {
         puts("kimid " KIMID_VERSION);
-    } else if (run(&asked, settings, &err) < 0) {
+    } else if (asked.check_config) {
+        printf("%s %s\n", file.path.data, file.found ? "is valid" : "does not exist, so the defaults apply");
+    } else if (run(&asked, &file, settings, &err) < 0) {
         kd_log(KD_ERROR, "%s", err.message);
         return EXIT_FAILURE;
     }

@@ -80,9 +80,9 @@ static int parse(const kd_setting *s, const char *text, void *value, kd_error *e
     return *text ? 0 : kd_fail(err, -EINVAL, "it may not be empty");
 }
 
-static int set(const option_group *group, const kd_setting *s, const char *text, kd_error *err) {
+int options_set(const option_group *group, const kd_setting *s, const char *text, kd_error *err) {
     if (parse(s, text, (char *)group->values + s->offset, err) < 0)
-        return kd_fail(err, -EINVAL, "--%s cannot be \"%s\": %s", s->name, text, err->message);
+        return kd_fail(err, -EINVAL, "%s cannot be \"%.200s\": %s", s->name, text, err->message);
     return 0;
 }
 
@@ -90,7 +90,7 @@ int options_set_defaults(const option_group *groups, kd_error *err) {
     for (const option_group *group = groups; group->settings; group++)
         for (const kd_setting *s = group->settings; s->name; s++)
             if (s->initial)
-                KD_TRY(set(group, s, s->initial, err));
+                KD_TRY(options_set(group, s, s->initial, err));
     return 0;
 }
 
@@ -115,7 +115,8 @@ int options_read_flags(const option_group *groups, int argc, char **argv, kd_err
         const char *text = flag[length] ? flag + length + 1 : s->type == KD_SETTING_SWITCH ? "true" : argv[++i];
         if (!text)
             return kd_fail(err, -EINVAL, "%s needs a value", flag);
-        KD_TRY(set(group, s, text, err));
+        if (options_set(group, s, text, err) < 0)
+            return kd_fail(err, -EINVAL, "--%s", err->message);
     }
     return 0;
 }

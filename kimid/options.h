@@ -14,5 +14,6 @@ typedef struct option_group {
 
 /* `groups` ends with a zeroed one. Text is borrowed, not copied. */
 int options_set_defaults(const option_group *groups, kd_error *err);
+int options_set(const option_group *group, const kd_setting *s, const char *text, kd_error *err);
 int options_read_flags(const option_group *groups, int argc, char **argv, kd_error *err);
 void options_print_help(const option_group *groups, FILE *out);

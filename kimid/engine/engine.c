@@ -35,6 +35,7 @@ static void wake(void *context) {
 }
 
 void engine_sleep(engine *e, double seconds) {
+    e->heartbeat++; /* to wait for a slow reader is not to be stuck */
     pthread_mutex_lock(&e->lock);
     if (!e->has_mail && isinf(seconds)) {
         pthread_cond_wait(&e->wake, &e->lock);
@@ -202,6 +203,7 @@ void engine_read_status(engine *e, engine_status *out) {
     pthread_mutex_lock(&e->lock);
     *out = e->published;
     out->refused = e->refused;
+    out->working |= e->mail != NULL;
     pthread_mutex_unlock(&e->lock);
     out->progress = e->heartbeat;
 }

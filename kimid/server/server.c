@@ -24,6 +24,8 @@ struct server {
     service *_Atomic announced;
     atomic_bool stopping;
 
+    pthread_mutex_t turn; /* for the rest; the thread lets go of it only to wait */
+    double last_turn;
     service *service; /* `announced`, once the thread has seen it */
     connection *connections;
     uint64_t closings;
@@ -225,7 +227,10 @@ static bool wait_for_work(server *s, int timeout_ms) {
     };
     router_poll_fds(t->router, fds + ROUTER);
     bool pending = router_is_pending(t->router) || s->closings != router_closings(t->router);
+    s->last_turn = kd_now();
+    pthread_mutex_unlock(&s->turn);
     int ready = poll(fds, KD_LEN(fds), pending ? 0 : timeout_ms);
+    pthread_mutex_lock(&s->turn);
     if (fds[WAKE].revents)
         eventfd_read(t->wake, &(eventfd_t){0});
     if (fds[SHM].revents)
@@ -254,6 +259,7 @@ static void *serve(void *context) {
     /* ZeroMQ's news that a full queue has room can be swallowed by any call on the socket, so we also try on a timer.
      */
     int retry_ms = 1;
+    pthread_mutex_lock(&s->turn);
     while (!s->stopping) {
         router_serve(s->transport.router);
         notice_hang_ups(s);
@@ -264,6 +270,7 @@ static void *serve(void *context) {
         retry_ms = wait_for_work(s, stalled ? retry_ms : -1) ? 1 : (int)kd_min(2 * retry_ms, MAX_RETRY_MS);
     }
     drain(s);
+    pthread_mutex_unlock(&s->turn);
     return NULL;
 }
 
@@ -286,6 +293,7 @@ int server_start(const server_settings *settings, listeners *sockets, loader *l,
     sodium_bin2hex(s->instance, sizeof s->instance, random, sizeof random);
     s->about = (about){.settings = settings, .loader = l, .instance = s->instance, .has_shm = t->shm != NULL};
     s->started = kd_now();
+    pthread_mutex_init(&s->turn, NULL);
     int failure = pthread_create(&s->thread, NULL, serve, s);
     if (failure)
         return kd_fail(err, -failure, "cannot start a thread: %s", strerror(failure));
@@ -297,6 +305,15 @@ int server_start(const server_settings *settings, listeners *sockets, loader *l,
 void server_ready(server *s, service *ready) {
     s->announced = ready;
     eventfd_write(s->transport.wake, 1);
+}
+
+bool server_retire(server *s, double quiet_since) {
+    if (pthread_mutex_trylock(&s->turn) != 0)
+        return false;
+    if (!s->connections && router_peer_count(s->transport.router) == 0 && s->last_turn < quiet_since)
+        s->stopping = true;
+    pthread_mutex_unlock(&s->turn);
+    return s->stopping;
 }
 
 void server_stop(server *s) {

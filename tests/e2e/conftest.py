@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import tempfile
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from harness import Daemon, make_checkpoint
 
 
 def pytest_configure(config):
+    os.environ["CONFIGURATION_DIRECTORY"] = "/nonexistent"  # or daemons would read this user's kimid.conf
     config.addinivalue_line("markers", "threads: worth running under ThreadSanitizer")
 
 

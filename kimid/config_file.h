@@ -1,0 +1,15 @@
+/* config_file.h - the configuration file: a `key = value` line for any flag. */
+#pragma once
+
+#include "base/buffer.h"
+#include "kimid/options.h"
+
+typedef struct config_file {
+    kd_buffer path;
+    bool found;
+    struct config_entry *entries; /* they hold the text that the settings borrow */
+} config_file;
+
+/* Sets what the file sets. With a NULL `path` it reads the default file, which need not exist. */
+int config_file_read(const char *path, const option_group *groups, config_file *out, kd_error *err);
+void config_file_release(config_file *file);
