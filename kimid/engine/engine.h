@@ -82,7 +82,7 @@ void engine_stop(engine *e);
 /* These may be called from any thread and do not block. An id whose task has finished is ignored. */
 typedef uint64_t engine_task_id;
 /* `*id` is set before any callback. On failure (-EBUSY past the queue's limit) there is no callback. */
-int engine_submit(engine *e, const engine_task *task, engine_task_id *id, kd_error *err);
+int engine_submit(engine *e, const engine_task *request, engine_task_id *id, kd_error *err);
 void engine_cancel(engine *e, engine_task_id id);
 void engine_resume(engine *e, engine_task_id id);
 
