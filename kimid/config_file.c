@@ -106,6 +106,8 @@ static int read_line(config_file *file, const option_group *group, const char *l
         return 0;
     if (*line == '[')
         return kd_fail(err, -EINVAL, "this file has no [sections]; remove the line");
+    if (strstr(line, "\u00a0"))
+        return kd_fail(err, -EINVAL, "the line holds a no-break space; type an ordinary one");
     const char *equals = strchr(line, '=');
     if (!equals || equals == line)
         return kd_fail(err, -EINVAL, "expected key = value");

@@ -95,6 +95,7 @@ def test_the_default_file_follows_systemd_then_xdg_then_home(tmp_path):
         ('model = "a" b', ":1: only a comment may follow"),
         ("state-dir = $HOME/state", ":1: only ~/ is expanded"),
         ("state-dir = “/data”", ":1: the value is in curly quotes"),
+        ("state-dir =\xa0/data", ":1: the line holds a no-break space"),
         ("threads = 2".encode("utf-16"), " holds NUL bytes, as UTF-16 does"),
         pytest.param("#" * 2_000_000, " is larger than the limit", id="huge"),
     ],

@@ -34,7 +34,9 @@ class Unit:
         fds = [listener.fileno() for listener in sockets or (self.side, self.main)]
         moves = " ".join(f"{100 + i}<&{fd}" for i, fd in enumerate(fds))
         places = " ".join(f"{3 + i}<&{100 + i}" for i in range(len(fds)))
-        script = f'exec {moves} {places}; export LISTEN_PID=$$ JOURNAL_STREAM=$(stat -Lc %d:%i /proc/$$/fd/2); exec "$@"'
+        script = (
+            f'exec {moves} {places}; export LISTEN_PID=$$ JOURNAL_STREAM=$(stat -Lc %d:%i /proc/$$/fd/2); exec "$@"'
+        )
         variables = {"LISTEN_FDS": str(len(fds)), "NOTIFY_SOCKET": self.notices.getsockname()}
         variables |= {"WATCHDOG_USEC": str(int(watchdog * 1e6))} if watchdog else {}
         self.daemon.flags |= {"socket": None, **flags}

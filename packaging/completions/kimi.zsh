@@ -1,0 +1,21 @@
+#compdef kimi kimid
+# Completes kimi and kimid from their own --help.
+
+local -a called=(${~words[1]}) offers
+local help word
+for word in '' ${words[2,CURRENT-1]}; do
+    [[ -z $word || -n ${(M)offers:#$word:*} ]] || continue
+    help=$($called $word --help 2>/dev/null)
+    called+=($word)
+    offers=(${(f)"$(sed -nE '/^Commands/,/^$/s/^  ([^ ]+) +/\1:/p' <<<$help)"})
+done
+
+local choices=$(awk -v flag=$words[CURRENT-1] '$1 == flag && $2 ~ /\|/ { print $2 }' <<<$help)
+if [[ -n $choices ]]; then
+    compadd -- ${(s:|:)choices}
+elif [[ $PREFIX == -* ]]; then
+    offers=(${(f)"$(sed -nE 's/^  (-., |    )?(--[^ ]+)( [A-Z]+| [^ ]+\|[^ ]+)? */\2:/p' <<<$help)"})
+    _describe option offers
+else
+    _describe command offers || _files
+fi

@@ -1,0 +1,91 @@
+"""What is installed works away from the build folder."""
+
+import os
+import re
+
+import pytest
+from harness import BUILD, KIMI, KIMID, ROOT
+from manager import install, release_only, run
+
+pytestmark = release_only
+
+
+@pytest.fixture(scope="module")
+def prefix(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("prefix")
+    install(folder)
+    return folder
+
+
+def test_the_programs_answer_and_examples_build_against_the_library(prefix, new_daemon, tmp_path, monkeypatch):
+    daemon = new_daemon()
+    monkeypatch.setattr("harness.KIMID", prefix / "bin/kimid")
+    daemon.start(model=None)
+    monkeypatch.setenv("KIMI_SOCKET", str(daemon.socket))
+    monkeypatch.setenv("PKG_CONFIG_PATH", str(next(prefix.rglob("pkgconfig"))))
+    monkeypatch.chdir(tmp_path)
+    assert str(prefix) in run("ldd", prefix / "bin/kimi")
+    assert '"generated":4' in run(prefix / "bin/kimi", "ask", "--json", "--max-tokens=4", "Hello").replace(" ", "")
+    assert "kimi-linear" in run(prefix / "bin/kimi", "models")
+
+    example = prefix / "share/doc/kimid/examples/ask.c"
+    run("cc", "-o", "ask", example, *run("pkg-config", "--cflags", "--libs", "kimi").split())
+    assert "tokens)" in run("./ask", "Hello", errors="replace")
+
+    (tmp_path / "CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.25)\nproject(ask C)\nfind_package(kimi 0.1 REQUIRED)\n"
+        f"add_executable(ask {example})\ntarget_link_libraries(ask kimi::kimi)\n"
+    )
+    run("cmake", "-GNinja", "-Bbuild", f"-DCMAKE_PREFIX_PATH={prefix}")
+    run("cmake", "--build", "build")
+    assert "tokens)" in run("build/ask", "Hello", errors="replace")
+
+
+def flags_in(help_text):
+    return re.findall(r"^ +(?:-., )?(--[a-z-]+)", help_text, re.MULTILINE)
+
+
+def test_the_manual_pages_name_every_flag_key_and_function(prefix):
+    pages = {}
+    for page in prefix.glob("share/man/*/*"):
+        pages[page.name] = run("sh", "-c", 'groff -man -ww -Tutf8 -P-cbou "$0" 2>&1', page)
+        assert f"{page}:" not in pages[page.name]
+    for flag in flags_in(run(KIMID, "--help")):
+        assert flag in pages["kimid.1"]
+    for key in re.findall(r"^#([a-z-]+ =)", (prefix / "share/kimid/kimid.conf").read_text(), re.MULTILINE):
+        assert key in pages["kimid.conf.5"]
+    for text in ("kimi models", "kimi session fork", *flags_in(run(KIMI, "ask", "--help"))):
+        assert text in pages["kimi.1"]
+    for function in re.findall(r"\bkimi_\w+\(", (ROOT / "client-lib/include/kimi.h").read_text()):
+        assert function in pages["libkimi.3"]
+
+
+@pytest.mark.parametrize(
+    "typed, offers",
+    [
+        ("kimi ses", "session"),
+        ("kimi --socket x session r", "rollback"),
+        ("kimi session fork --t", "--turns"),
+        ("kimi ask --ima", "--image --image-tokens"),
+        ("kimi ask -i ", ""),
+        ("kimid --check", "--check-config"),
+        ("kimid --quant q", "q8 q4"),
+    ],
+)
+def test_bash_completes(prefix, typed, offers):
+    script = """source "$0"; COMP_WORDS=("$@"); COMP_CWORD=$(($# - 1))
+                _kimi "$1" "${COMP_WORDS[-1]}" "${COMP_WORDS[-2]}"; echo "${COMPREPLY[*]}" """
+    completion = prefix / "share/bash-completion/completions" / typed.split()[0]
+    path = f"PATH={prefix / 'bin'}:{os.environ['PATH']}"
+    assert run("env", path, "bash", "-c", script, completion, *typed.split(" ")).strip() == offers
+
+
+def test_the_debian_package_runs_from_its_own_files(tmp_path):
+    quick = ("-D", "CPACK_DEBIAN_PACKAGE_SHLIBDEPS=OFF")
+    run("cpack", "--config", BUILD / "CPackConfig.cmake", "-B", tmp_path, *quick)
+    (package,) = tmp_path.glob("*.deb")
+    run("dpkg-deb", "--extract", package, root := tmp_path / "root")
+    assert 'ExecStart="/usr/bin/kimid"' in (root / "usr/lib/systemd/system/kimid.service").read_text()
+    assert (root / "etc/kimid/kimid.conf").exists() and (root / "usr/share/man/man1/kimi.1.gz").exists()
+    assert "kimi-linear" in run(root / "usr/bin/kimi", "models")
+    run(root / "usr/bin/kimid", "--plan")

@@ -1,0 +1,90 @@
+"""The installed units: judged by systemd-analyze, and run by real managers."""
+
+import json
+import subprocess
+
+import pytest
+from harness import ROOT, wait_until
+from manager import install, release_only, run, start_manager
+
+pytestmark = release_only
+SMALL = "memory = 1G\nthreads = 1\n"
+ASK = ("kimi", "ask", "--no-thinking", "--max-tokens=4", "--temperature=0", "--json")
+
+
+@pytest.fixture(scope="module")
+def staged(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("staged")
+    install("/opt", under=folder)
+    return folder
+
+
+def drop_in(name):
+    return (ROOT / "systemd/drop-ins" / f"{name}.conf").read_text().replace("USER", "member")
+
+
+def ask(manager, *arguments):
+    return json.loads(manager.run(*ASK, *arguments).splitlines()[-1])
+
+
+def test_the_units_are_clean_and_confined_also_with_the_drop_ins(tmp_path):
+    install(tmp_path)
+    verify = ("verify", "--recursive-errors=no", "--man=no")
+    user_units = (tmp_path / "share/systemd/user").iterdir()
+    run("env", f"XDG_RUNTIME_DIR={tmp_path}", "systemd-analyze", "--user", *verify, *user_units)
+
+    service = tmp_path / "lib/systemd/system/kimid.service"
+    for extra in ("", drop_in("gpu") + drop_in("home-models")):
+        service.write_text(service.read_text() + extra)
+        run("systemd-analyze", *verify, service, service.with_suffix(".socket"))
+        run("systemd-analyze", "security", "--offline=true", "--threshold=20", service)
+
+
+@pytest.mark.parametrize("kind", ["system", "user"])
+def test_activation_a_watchdog_restart_and_a_clean_stop(staged, kind):
+    with start_manager(kind, staged) as manager:
+        manager.configure(SMALL + "save-delay = 3600\n")
+        manager.add_drop_in("quick", "[Service]\nRestartSec=0\n")
+        assert manager.show("ActiveState") == "inactive"
+
+        ask(manager, "--session=notes", "Remember me.")
+        wait_until(lambda: manager.show("ActiveState") == "active")
+        assert manager.show("StatusText").startswith("Serving")
+        before = manager.run("kimi", "session", "export", "notes")
+
+        manager.add_drop_in("watchdog", "[Service]\nWatchdogSec=2\n")
+        manager.systemctl("restart", "kimid.service")
+        manager.systemctl("kill", "--signal=STOP", "kimid.service")
+        manager.add_drop_in("watchdog", "")  # for later starts, which a busy machine could hold up
+        wait_until(lambda: manager.show("NRestarts") != "0")
+        assert manager.run("kimi", "session", "export", "notes") == before
+        ask(manager, "--session=notes", "Still there? " * 40)
+
+        manager.systemctl("stop", "kimid.service")
+        assert (manager.show("Result"), manager.show("ExecMainStatus")) == ("success", "0")
+        assert ask(manager, "--session=notes", "And now?")["usage"]["reused"] > 40
+        state = "var/lib/kimid" if kind == "system" else "home/member/.local/state/kimid"
+        assert any((manager.root / state).iterdir())
+        assert "Remember" not in manager.log()
+
+
+def test_the_sandbox_serves_its_group_a_model_from_a_home_folder(staged, checkpoint, connect):
+    with start_manager("system", staged) as manager:
+        manager.run("install", "-d", "-o", "member", "-m", "700", "/home/member", user="root")
+        repository = "/home/member/.cache/huggingface/hub/models--some--tiny"
+        manager.write(f"{repository}/refs/main", "a" * 40)
+        run("cp", "-r", "--no-preserve=mode", "-T", checkpoint("tiny-k3"), staged / "opt/tiny")
+        manager.run("mkdir", f"{repository}/snapshots")
+        manager.run("cp", "-r", "/opt/tiny", f"{repository}/snapshots/{'a' * 40}")
+        manager.configure(SMALL + "model = some/tiny\nquant = q8\n")
+        manager.add_drop_in("home-models", drop_in("home-models"))
+
+        refused = subprocess.run(manager.command("kimi", "status", user="stranger"), capture_output=True, text=True)
+        assert refused.returncode == 3 and "no permission" in refused.stderr
+        assert ask(manager, "--session=mine", "Hello")["usage"]["generated"] > 0
+        assert "mine" in manager.run("kimi", "session", "list")
+        assert "mine" not in manager.run("kimi", "session", "list", user="root")
+        inside = json.loads(manager.run("kimi", "status", "--json"))
+        outside = connect().call("status")
+        assert inside["memory"]["io"] == outside["memory"]["io"] and inside["features"] == outside["features"]
+        assert "warning" not in manager.log()
