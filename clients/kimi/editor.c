@@ -41,13 +41,13 @@ static const char *current_prompt(EditLine *line) {
     return editor_of(line)->prompt;
 }
 
-static unsigned char insert_draft(EditLine *line, int key) {
+static unsigned char insert_draft(EditLine *line, wint_t key) {
     (void)key;
     el_insertstr(line, editor_of(line)->draft);
     return CC_REFRESH;
 }
 
-static unsigned char insert_newline(EditLine *line, int key) {
+static unsigned char insert_newline(EditLine *line, wint_t key) {
     (void)key;
     el_insertstr(line, "\n");
     return CC_REFRESH;
@@ -61,7 +61,7 @@ static void insert_pasted(EditLine *line, wchar_t c, wchar_t *line_end) {
         el_winsertstr(line, (wchar_t[]){is_end ? '\n' : c, 0});
 }
 
-static unsigned char insert_paste(EditLine *line, int key) {
+static unsigned char insert_paste(EditLine *line, wint_t key) {
     (void)key;
     wchar_t c, line_end = 0;
     for (size_t matched = 0; PASTE_END[matched] && el_wgetc(line, &c) == 1;) {
@@ -78,7 +78,7 @@ static unsigned char insert_paste(EditLine *line, int key) {
     return CC_REFRESH;
 }
 
-static unsigned char end_message(EditLine *line, int key) {
+static unsigned char end_message(EditLine *line, wint_t key) {
     const LineInfoW *text = el_wline(line);
     bool is_command = text->lastchar > text->buffer && text->buffer[0] == '/';
     struct pollfd input = {STDIN_FILENO, POLLIN, 0};
@@ -93,9 +93,12 @@ static unsigned char end_message(EditLine *line, int key) {
     return is_paste ? insert_newline(line, key) : CC_NORM;
 }
 
-static void bind_key(EditLine *line, const char *keys, const char *name, unsigned char (*function)(EditLine *, int)) {
-    if (function)
-        el_set(line, EL_ADDFN, name, name, function);
+/* The wide call, because el_set leaks its copies of the names. */
+static void add_function(EditLine *line, const wchar_t *name, unsigned char (*function)(EditLine *, wint_t)) {
+    el_wset(line, EL_ADDFN, name, name, function);
+}
+
+static void bind_key(EditLine *line, const char *keys, const char *name) {
     el_set(line, EL_BIND, keys, name, NULL);
 }
 
@@ -108,19 +111,23 @@ static void set_up(editor *e) {
     el_set(e->line, EL_EDITOR, "emacs");
     el_set(e->line, EL_SIGNAL, 1);
     el_set(e->line, EL_HIST, history, e->history);
-    bind_key(e->line, "\r", "kimi-enter", end_message);
-    bind_key(e->line, "\n", "kimi-enter", NULL);
-    bind_key(e->line, "\x1b\r", "kimi-newline", insert_newline);
-    bind_key(e->line, "\x1b\n", "kimi-newline", NULL);
-    bind_key(e->line, PASTE_START, "kimi-paste", insert_paste);
-    bind_key(e->line, DRAFT_KEY, "kimi-draft", insert_draft);
-    bind_key(e->line, ACCEPT_KEY, "ed-newline", NULL);
-    bind_key(e->line, "\t", "ed-insert", NULL);
-    bind_key(e->line, "^W", "ed-delete-prev-word", NULL);
-    bind_key(e->line, "^R", "em-inc-search-prev", NULL);
-    bind_key(e->line, "\x1b[3~", "ed-delete-next-char", NULL);
-    bind_key(e->line, "\x1b[1;5C", "em-next-word", NULL);
-    bind_key(e->line, "\x1b[1;5D", "ed-prev-word", NULL);
+    add_function(e->line, L"kimi-enter", end_message);
+    add_function(e->line, L"kimi-newline", insert_newline);
+    add_function(e->line, L"kimi-paste", insert_paste);
+    add_function(e->line, L"kimi-draft", insert_draft);
+    bind_key(e->line, "\r", "kimi-enter");
+    bind_key(e->line, "\n", "kimi-enter");
+    bind_key(e->line, "\x1b\r", "kimi-newline");
+    bind_key(e->line, "\x1b\n", "kimi-newline");
+    bind_key(e->line, PASTE_START, "kimi-paste");
+    bind_key(e->line, DRAFT_KEY, "kimi-draft");
+    bind_key(e->line, ACCEPT_KEY, "ed-newline");
+    bind_key(e->line, "\t", "ed-insert");
+    bind_key(e->line, "^W", "ed-delete-prev-word");
+    bind_key(e->line, "^R", "em-inc-search-prev");
+    bind_key(e->line, "\x1b[3~", "ed-delete-next-char");
+    bind_key(e->line, "\x1b[1;5C", "em-next-word");
+    bind_key(e->line, "\x1b[1;5D", "ed-prev-word");
 }
 
 int editor_new(editor **out, kd_error *err) {
