@@ -63,7 +63,7 @@ def fio_rate(path: Path) -> float:
 
 
 def plan(*flags: object) -> Reply:
-    command = [str(benchlib.BIN / "kimid"), "--plan", "--json", *map(str, flags)]
+    command = [str(benchlib.BIN / "kimid"), "--config=/dev/null", "--plan", "--json", *map(str, flags)]
     result: Reply = json.loads(subprocess.check_output(command))
     return result
 
@@ -128,8 +128,8 @@ def report(resident: dict[str, list[Cost]], streamed: dict[str, list[Cost]], rat
 
 def race_peer(args: argparse.Namespace, prefix: list[str], streamed: dict[str, list[Cost]]) -> None:
     drop_from_page_cache([args.gguf])
-    command = [*prefix, args.peer / "llama-bench", "-m", args.gguf, "-t", args.threads, "-p", PROMPT, "-n", DECODE]
-    for record in benchlib.peer_records(*command, "-r", 1, "-o", "jsonl"):
+    command = [*prefix[1:], args.peer / "llama-bench", "-m", args.gguf, "-t", args.threads, "-p", PROMPT, "-n", DECODE]
+    for record in benchlib.peer_records(Path(prefix[0]), *command, "-r", 1, "-o", "jsonl"):
         kind, tokens = ("decode", DECODE) if record["n_gen"] else ("prompt", PROMPT)
         ratio = tokens / best(streamed[kind]).seconds / record["avg_ts"]
         print(f"llama.cpp under the same cap, {kind}: {record['avg_ts']:.1f} tokens/s; kimid is {ratio:.2f} times that")
@@ -205,7 +205,7 @@ def sparse(args: argparse.Namespace) -> None:
         write_sparse_k31(args.folder, args.tokenizer)
     flags = ["--model", str(args.folder), "--quant", "none", *(["--memory", args.memory] if args.memory else [])]
     started = time.perf_counter()
-    planner = subprocess.Popen(["env", str(benchlib.BIN / "kimid"), "--plan", *flags])
+    planner = subprocess.Popen([benchlib.BIN / "kimid", "--config=/dev/null", "--plan", *flags])
     usage = os.wait4(planner.pid, 0)[2]
     print(f"planned in {time.perf_counter() - started:.2f} s and {usage.ru_maxrss / 1e3:.0f} MB")
     with benchlib.daemon(*flags, "--cache-dir", args.folder / "cache") as d:

@@ -10,11 +10,11 @@
 enum { MAX_REFERENCE_BYTES = 256 };
 
 const kd_model_entry KD_CATALOGUE[] = {
-    {"kimi-linear", "moonshotai/Kimi-Linear-48B-A3B-Instruct", NULL, "MIT", 98245528576, 2 * KD_GIB, 28 * KD_GIB},
+    {"kimi-linear", "moonshotai/Kimi-Linear-48B-A3B-Instruct", NULL, "MIT", 98245528576, 1536 * KD_MIB, 28 * KD_GIB},
     {"kimi-k3", "moonshotai/Kimi-K3", "f831ab66814297da540d832a5235f8e904f29d06", "Kimi K3 License", 1560860324864,
-     8 * KD_GIB, 1386 * KD_GIB},
+     7 * KD_GIB, 1386 * KD_GIB},
     {"kimi-k3.1-pro", "moonshotai/Kimi-K3.1-Pro", "d9e99b0792a5e93b78ea9bea62a68167e36ddd9e", "Kimi K3.1-Pro License",
-     1561217377280, 8 * KD_GIB, 1386 * KD_GIB},
+     1561217377280, 7 * KD_GIB, 1386 * KD_GIB},
     {0},
 };
 

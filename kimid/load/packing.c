@@ -66,7 +66,7 @@ static int lay_out(const char *path, const pack_site *site, model_quant quant, t
                        items.size / sizeof(wc_pack_item), out, err);
 }
 
-/* Nothing else is in memory yet, so packing may use what the plan gives to weights and scratch. */
+/* No weights are in memory yet, so packing may use what the plan gives to them and to scratch. */
 static int build(wc_pack *pack, const pack_site *site, const memory_plan *plan, meter *m, kd_error *err) {
     size_t memory = plan->layer_bytes + plan->expert_bytes + plan->scratch;
     for (bool told = false;; told = true) {

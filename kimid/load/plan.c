@@ -1,7 +1,7 @@
-/* plan.c - a plan starts as the least that runs: small steps, one short context, two dense layers and a few experts.
+/* plan.c - a plan starts as the least that runs: small steps, one short context, one dense layer and two experts.
  * The rest of the budget is spare. If it covers all the weights and a useful context, the weights come first. If not,
- * longer steps and more state get a share each, and what remains goes to dense layers, which every token reads, and
- * then to experts. */
+ * room to read ahead does; then longer steps and more state get a share each, and what remains goes to dense layers,
+ * which every token reads, and then to experts. */
 #include "kimid/load/plan.h"
 
 #include "base/size_text.h"
@@ -17,8 +17,9 @@ enum {
     LEAST_CONTEXT = 4096,
     USEFUL_CONTEXT = 32768,
     LEAST_IMAGE_TOKENS = 1024,
-    WORKING_STATES = 4, /* a running sequence's two, and snapshots to go back to */
+    WORKING_STATES = 3, /* a running sequence's two, and a snapshot to go back to */
     WORKING_JOURNAL_PAGES = 4,
+    LEAST_SLOTS = 2,
     LEAST_ROWS = 64,
     USEFUL_ROWS = 1024,
     STEP_ROWS = 256,
@@ -75,16 +76,31 @@ static bool grow(planner *p, size_t *part, size_t bytes) {
     return true;
 }
 
-static size_t layer_bytes(const planner *p, size_t resident_layers) {
-    const weight_sizes *w = &p->plan->weights;
-    size_t resident = 0, largest_streamed = 0;
-    for (size_t i = 0; i < p->config->layer_count; i++) {
-        if (i < resident_layers)
-            resident += w->layers[i];
-        else
-            largest_streamed = kd_max(largest_streamed, w->layers[i]);
+/* The memory for the layers from `first`, which stream: the largest of them, or with the one that is read ahead. */
+static size_t window_bytes(const planner *p, size_t first, bool ahead) {
+    const size_t *layers = p->plan->weights.layers;
+    size_t most = 0;
+    for (size_t i = first; i < p->config->layer_count; i++) {
+        size_t next = plan_next_streamed(i, first, p->config->layer_count);
+        most = kd_max(most, layers[i] + (ahead && next != i ? layers[next] : 0));
     }
-    return kd_min(resident + 2 * largest_streamed, w->all_layers);
+    return most;
+}
+
+/* If the spare memory covers it, keeps the first `count` layers resident and reads the others ahead. */
+static bool keep_layers(planner *p, size_t count) {
+    size_t window = window_bytes(p, count, true), bytes = window;
+    for (size_t i = 0; i < count; i++)
+        bytes += p->plan->weights.layers[i];
+    if (!grow(p, &p->plan->layer_bytes, bytes))
+        return false;
+    p->plan->resident_layers = count;
+    p->plan->window_bytes = window;
+    return true;
+}
+
+static size_t store_bytes(const weight_sizes *w, size_t slots) {
+    return kd_min(slots * wc_store_slot_bytes(w->largest_expert), w->experts);
 }
 
 static size_t scratch_bytes(const planner *p, size_t long_rows) {
@@ -123,8 +139,8 @@ static int start_with_least(planner *p, kd_error *err) {
     plan->budget.long_rows = LEAST_ROWS;
     plan->scratch = scratch_bytes(p, LEAST_ROWS);
     plan->daemon = DAEMON_BYTES + c->vocab * BYTES_PER_VOCABULARY_ENTRY + w->expert_count * BYTES_PER_EXPERT;
-    plan->layer_bytes = layer_bytes(p, 0);
-    plan->expert_bytes = kd_min(c->moe.chosen * wc_store_slot_bytes(w->largest_expert), w->experts);
+    plan->layer_bytes = plan->window_bytes = window_bytes(p, 0, false);
+    plan->expert_bytes = store_bytes(w, LEAST_SLOTS);
     size_t fixed = kd_add_capped(plan->budget.state_bytes,
                                  plan->daemon + plan->scratch + w->embedding + w->head + w->vectors + w->tower);
     plan->least = kd_add_capped(fixed, plan->layer_bytes + plan->expert_bytes);
@@ -162,9 +178,9 @@ static void widen_state(planner *p, size_t share) {
 static void keep_weights(planner *p) {
     memory_plan *plan = p->plan;
     const weight_sizes *w = &plan->weights;
-    plan->resident_layers = p->config->layer_count;
-    while (!grow(p, &plan->layer_bytes, layer_bytes(p, plan->resident_layers)))
-        plan->resident_layers--;
+    size_t layers = p->config->layer_count;
+    while (layers > 0 && !keep_layers(p, layers))
+        layers--;
     if (grow(p, &plan->expert_bytes, w->experts))
         return;
     size_t slot = wc_store_slot_bytes(w->largest_expert);
@@ -185,6 +201,8 @@ static void plan_resident(planner *p) {
 }
 
 static void plan_streaming(planner *p) {
+    keep_layers(p, 0);
+    grow(p, &p->plan->expert_bytes, store_bytes(&p->plan->weights, kd_max(p->config->moe.chosen, LEAST_SLOTS)));
     widen_buffers(p);
     size_t spare = p->spare;
     lengthen_steps(p, STREAMING_LONG_ROWS, spare / 3);

@@ -28,13 +28,19 @@ typedef struct memory_plan {
     size_t daemon;          /* for the program, its vocabulary and its buffers */
     size_t scratch;
     size_t resident_layers; /* the first so many; the others stream */
-    size_t layer_bytes;     /* for those, and for two of the others */
+    size_t window_bytes;    /* for those that stream */
+    size_t layer_bytes;     /* for both */
     size_t expert_slots;    /* of the store; 0 when the experts are mapped */
     size_t expert_bytes;
     model_budget budget;
 } memory_plan;
 
-/* `quant` is not QUANT_AUTO. A budget that is too small gives -ENOMEM, and `plan->least` is still set. */
+/* Of the layers from `first` to `end`, the one that is needed next after `part`. */
+static inline size_t plan_next_streamed(size_t part, size_t first, size_t end) {
+    return part >= first && part + 1 < end ? part + 1 : first;
+}
+
+/* `quant` is not QUANT_AUTO. A budget that is too small gives -ENOMEM, and the least that would do. */
 int plan_make(const model_config *config, const tensor_table *table, model_quant quant, const plan_request *request,
               memory_plan *plan, kd_error *err);
 

@@ -74,11 +74,14 @@ static int await_region(storage *s, size_t part, kd_error *err) {
     return 0;
 }
 
-/* Of the layers that stream, only `part` and the next one to be used are in memory. */
+/* Of the layers that stream, only `part` is in memory, and the next one to be used if the window holds both. */
 static int need(model_residency *residency, size_t part, kd_error *err) {
     storage *s = (storage *)residency;
     size_t first = s->plan->resident_layers, end = s->config->layer_count;
-    size_t next = part + 1 > first && part + 1 < end ? part + 1 : first;
+    size_t next = plan_next_streamed(part, first, end);
+    const size_t *bytes = s->plan->weights.layers;
+    if (part >= first && part < end && bytes[part] + bytes[next] > s->plan->window_bytes)
+        next = end;
     for (size_t layer = first; layer < end; layer++)
         if (layer != part && layer != next && s->presence[layer] != ABSENT)
             drop_region(s, layer);

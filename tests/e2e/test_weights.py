@@ -23,7 +23,7 @@ PROMPT = random_ids(1, 50)
 
 
 def plan(model, *flags):
-    command = [KIMID, "--plan", "--json", "--threads=1", "--model", model, *map(str, flags)]
+    command = [KIMID, "--config=/dev/null", "--plan", "--json", "--threads=1", "--model", model, *map(str, flags)]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)

@@ -28,6 +28,19 @@ Test(streaming, the_least_budget_gives_the_same_bits_on_every_path) {
     }
 }
 
+Test(streaming, so_does_every_budget_on_the_way_to_resident) {
+    load_settings settings = {.model = MODELS[2], .quant = QUANT_NONE, .threads = 1};
+    model *resident = loader_model(tiny_loader(settings));
+    size_t least = least_memory(settings), partly_resident = 0;
+    for (size_t spare = 64 * KD_KIB; spare <= 8 * KD_MIB; spare += spare / 2) {
+        settings.memory = least + spare;
+        loader *l = tiny_loader(settings);
+        partly_resident += planned(l, "resident_layers") % planned(l, "layers") != 0;
+        expect_same_logits(resident, loader_model(l), spare);
+    }
+    cr_expect_gt(partly_resident, 1);
+}
+
 typedef struct intruder {
     model *model;
     size_t depth, runs;
