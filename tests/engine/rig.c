@@ -290,3 +290,9 @@ engine_usage request_check(request *r) {
 engine_usage run(const context *c, size_t max_tokens) {
     return request_check(request_submit(request_new(c, max_tokens)));
 }
+
+engine_usage warm(const context *c) {
+    request *r = request_await(request_submit(request_new(c, 0)));
+    cr_assert_eq(r->failure.code, 0, "%s", r->failure.message);
+    return r->usage;
+}

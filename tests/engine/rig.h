@@ -96,6 +96,8 @@ request *request_await_hold(request *r);
 /* Awaits it, and checks that it succeeded and is the same as cold. */
 engine_usage request_check(request *r);
 engine_usage run(const context *c, size_t max_tokens);
+/* Computes a context only to have it cached. */
+engine_usage warm(const context *c);
 
 /* Compares whatever results it has with those of a plain forward pass on the reference model. */
 void expect_same_as_cold(const request *r);

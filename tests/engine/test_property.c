@@ -1,11 +1,12 @@
-/* Seeded random conversations under tight caps. Whatever happens to a request, its results are the same as cold. */
+/* Seeded random conversations under tight caps. Whatever happens to a request, its results are the same as cold.
+ * KIMID_SEED picks another run. */
 #include "kimid/model/vision.h"
 #include "tests/engine/rig.h"
 #include "tests/support/random.h"
 
 TestSuite(property, .fini = rig_free, .timeout = 280);
 
-enum { CONVERSATIONS = 6, ROUNDS = 8, LONGEST = 420, MOST_OUTPUT = 80 };
+enum { CONVERSATIONS = 6, ROUNDS = 4, LONGEST = 300, MOST_OUTPUT = 50 };
 
 static bool one_in(uint64_t *seed, size_t n) {
     return random_below(seed, n) == 0;

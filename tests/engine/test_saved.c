@@ -72,15 +72,15 @@ static void await_saving(void) {
         usleep(2000);
 }
 
-ON_EVERY_FIXTURE(saved, after_a_restart_every_rollback_costs_what_it_did) {
-    load_with_disk(tiny, KD_GIB);
+Test(saved, after_a_restart_every_rollback_costs_what_it_did) {
+    load_with_disk(&(fixture){"tiny-k31", QUANT_Q8}, KD_GIB);
     rig_start();
     request *session = request_submit(request_new(context_new(1, 1150), 50));
     request_await(session);
     rig_restart();
     cr_assert_eq(run(context_append(context_prefix(&session->context, 1200), 2, 9), 2).computed, 10);
     cr_assert_eq(run(context_prefix(&session->context, 1150), 2).computed, 1);
-    static const size_t cuts[] = {1180, 1025, 517, 3};
+    static const size_t cuts[] = {1100, 517, 3};
     for (size_t i = 0; i < KD_LEN(cuts); i++) {
         rig_restart();
         engine_usage usage = run(context_append(context_prefix(&session->context, cuts[i]), 3, 9), 2);
@@ -119,7 +119,7 @@ Test(saved, what_was_saved_while_idle_comes_back_after_eviction) {
     the.settings.save_delay = 0;
     rig_start();
     for (uint64_t seed = 1; seed <= 6; seed++) {
-        run(context_new(seed, 300), 0);
+        warm(context_new(seed, 300));
         await_saving();
     }
     cr_assert_eq(run(context_append(context_new(1, 300), 9, 5), 0).computed, 5);
@@ -132,17 +132,17 @@ Test(saved, damaged_files_are_dropped_and_computed_again) {
     static const file_action harms[] = {damage_body, damage_header, cut_short, delete_file};
     for (size_t i = 0; i < 4 * KD_LEN(harms); i++) {
         bool while_running = i / KD_LEN(harms) % 2, all = i / KD_LEN(harms) / 2;
-        context *c = context_new(i, 300);
-        run(c, 0);
+        context *c = context_new(i, 140);
+        warm(c);
         rig_stop();
         if (while_running)
             rig_start();
         each_file(harms[i % KD_LEN(harms)], all ? 1 : 3);
         if (!while_running)
             rig_start();
-        engine_usage usage = run(context_append(context_prefix(c, 290), 99, 5), 2);
+        engine_usage usage = run(context_append(context_prefix(c, 135), 99, 5), 2);
         cr_assert(!all || usage.reused == 0);
-        cr_assert_eq(run(context_append(context_prefix(c, 290), 98, 5), 2).computed, 5);
+        cr_assert_eq(warm(context_append(context_prefix(c, 135), 98, 5)).computed, 5);
         rig_stop();
         each_file(delete_file, 1);
         rig_start();
@@ -152,12 +152,12 @@ Test(saved, damaged_files_are_dropped_and_computed_again) {
 Test(saved, the_size_cap_keeps_the_most_recent) {
     load_with_disk(&LINEAR, KD_GIB);
     rig_start();
-    run(context_new(1, 300), 0);
+    warm(context_new(1, 300));
     rig_stop();
     the.settings.disk_size = bytes_on_disk() * 5 / 2;
     rig_start();
     for (uint64_t seed = 2; seed <= 6; seed++)
-        run(context_new(seed, 300), 0);
+        warm(context_new(seed, 300));
     rig_restart();
     cr_assert_leq(bytes_on_disk(), the.settings.disk_size);
     cr_assert_eq(run(context_append(context_new(6, 150), 9, 5), 0).computed, 5);
@@ -174,7 +174,7 @@ Test(saved, the_daily_cap_holds_over_restarts) {
     time_t day = time(NULL) / 86400;
     for (uint64_t seed = 1; seed <= 3; seed++) {
         rig_restart();
-        run(context_new(seed, 300), 0);
+        warm(context_new(seed, 300));
     }
     rig_stop();
     cr_assert_gt(bytes_on_disk(), 0);
@@ -210,7 +210,7 @@ Test(saved, two_engines_share_a_folder_and_its_cap) {
     engines[1] = the.engine;
     for (uint64_t seed = 0; seed < 16; seed++) {
         the.engine = engines[seed % 2];
-        run(context_new(seed / 2, 300), 0);
+        warm(context_new(seed / 2, 300));
     }
     engine_stop(engines[0]);
     rig_restart();

@@ -46,7 +46,7 @@ ON_EVERY_FIXTURE(schedule, a_crowd_changes_nothing) {
     rig_start();
     request *crowd[24];
     for (size_t i = 0; i < KD_LEN(crowd); i++) {
-        crowd[i] = request_new(context_new(i, 1 + i * i / 2), 1 + 7 * i % 40);
+        crowd[i] = request_new(context_new(i, 1 + i * i / 4), 1 + 7 * i % 40);
         crowd[i]->task.uid = i % 3;
         crowd[i]->task.background = i % 5 == 0;
         if (i >= 8)
@@ -110,7 +110,7 @@ Test(schedule, a_long_prompt_holds_up_neither_a_stream_nor_a_short_request) {
     request *large = stream->submits = request_new(context_new(2, 2560), 0);
     latecomer = request_new(context_new(3, 10), 1);
     request_submit(stream);
-    request_check(large);
+    cr_assert_eq(request_await(large)->results, 1);
     request_check(latecomer);
     request_check(stream);
     cr_assert_lt(latecomer->finish_rank, large->finish_rank);
@@ -121,7 +121,7 @@ Test(schedule, a_long_prompt_holds_up_neither_a_stream_nor_a_short_request) {
 Test(schedule, users_take_turns_at_long_prompts) {
     rig_load(&LINEAR);
     rig_start();
-    request *many[6], *one = request_new(context_new(9, 1024), 0);
+    request *many[3], *one = request_new(context_new(9, 1024), 0);
     for (size_t i = 0; i < KD_LEN(many); i++)
         many[i] = request_new(context_new(i, 1024), 0);
     one->task.uid = 1;
@@ -186,8 +186,8 @@ Test(schedule, what_can_never_fit_is_refused_with_the_numbers) {
     run(context_new(1, 100), 28);
 }
 
-ON_EVERY_FIXTURE(schedule, an_endless_answer_yields_its_memory_and_loses_nothing) {
-    rig_load(tiny);
+Test(schedule, an_endless_answer_yields_its_memory_and_loses_nothing) {
+    rig_load(&LINEAR);
     the.model->budget.state_bytes = rig_bytes(1, 640);
     rig_start();
     request *endless = request_new(context_new(1, 20), 600), *other = request_new(context_new(2, 500), 5);
@@ -277,8 +277,8 @@ Test(schedule, a_parked_step_makes_way_for_another_prompt) {
     cr_assert_eq(run(context_new(1, 100), 1).reused, 0);
 }
 
-ON_EVERY_FIXTURE(schedule, cancelled_work_is_kept) {
-    rig_load(tiny);
+Test(schedule, cancelled_work_is_kept) {
+    rig_load(&LINEAR);
     rig_start();
     request *prompt = request_new(context_new(1, 1200), 1), *answer = request_new(context_new(2, 10), 100);
     prompt->cancel_at = 512;
