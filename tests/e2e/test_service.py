@@ -131,10 +131,11 @@ def test_the_watchdog_is_fed_while_idle_or_advancing_and_not_while_stuck(unit):
     assert unit.hears("READY=1") and unit.hears("WATCHDOG=1") and unit.hears("WATCHDOG=1")
     client = unit.daemon.client()
     with frozen(unit.daemon, "kimid-engine"):
-        client.send("generate", **ENDLESS | {"max_tokens": 0x7FF})
+        client.send("generate", **ENDLESS)
         wait_until(lambda: not unit.hears("WATCHDOG=1", 0.5))
         assert client.call("hello")["state"] == "ready"
-    assert unit.hears("WATCHDOG=1")
+    for _ in range(3):
+        assert unit.hears("STATUS=Serving tiny-k3: 1 running") and unit.heard[-2] == "WATCHDOG=1"
     unit.stop()
 
 
