@@ -97,7 +97,8 @@ def llama_server(args: argparse.Namespace) -> Iterator[Ask]:
 
     def ask(tokens: list[int]) -> Cost:
         started = time.perf_counter()
-        reply = post(port, "/completion", {"prompt": tokens, "n_predict": 1, "cache_prompt": True})
+        # It fails a request whose answer is half a character, so the answer is made a letter.
+        reply = post(port, "/completion", {"prompt": tokens, "n_predict": 1, "logit_bias": [[65, 100]]})
         return Cost(time.perf_counter() - started, reply["timings"]["prompt_n"])
 
     def is_ready() -> bool:
