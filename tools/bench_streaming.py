@@ -22,7 +22,6 @@ import make_checkpoint as maker
 import numpy as np
 from benchlib import Daemon, Reply
 
-PROMPT, DECODE = 2048, 64
 GB = 1e9
 
 
@@ -85,20 +84,20 @@ def cost_of(d: Daemon, work: Callable[[], bytes]) -> Cost:
     return Cost(seconds, rise["read_bytes"], rise["read_seconds"], rise["expert_hits"] + rise["expert_misses"], result)
 
 
-def workload(d: Daemon, rounds: int) -> dict[str, list[Cost]]:
+def workload(d: Daemon, args: argparse.Namespace) -> dict[str, list[Cost]]:
     """The same seeded requests each time, under a new scope so that nothing is reused."""
     rng, scope = np.random.default_rng(1), uuid.uuid4().hex
 
     def evaluate(**fields: object) -> bytes:
-        done = d.client.call("eval", tokens=d.random_ids(rng, PROMPT), scope=scope, **fields)
+        done = d.client.call("eval", tokens=d.random_ids(rng, args.prompt), scope=scope, **fields)
         return b"".join(event["data"] for event in done["events"])
 
     def decode() -> bytes:
-        sampling = {"max_tokens": DECODE, "temperature": 2.0, "seed": 1, "ignore_eos": True}
+        sampling = {"max_tokens": args.decode, "temperature": 2.0, "seed": 1, "ignore_eos": True}
         return bytes(d.client.call("generate", tokens=d.random_ids(rng, 1), scope=scope, **sampling)["tokens"])
 
-    costs = {"sweep": [cost_of(d, lambda: evaluate(rows=list(range(PROMPT)), output="hidden"))]}
-    for _ in range(rounds):
+    costs = {"sweep": [cost_of(d, lambda: evaluate(rows=list(range(args.prompt)), output="hidden"))]}
+    for _ in range(args.rounds):
         costs.setdefault("decode", []).append(cost_of(d, decode))
         costs.setdefault("prompt", []).append(cost_of(d, evaluate))
     return costs
@@ -108,11 +107,13 @@ def best(costs: list[Cost]) -> Cost:
     return min(costs, key=lambda cost: cost.seconds)
 
 
-def report(resident: dict[str, list[Cost]], streamed: dict[str, list[Cost]], rate: float) -> None:
+def report(
+    args: argparse.Namespace, resident: dict[str, list[Cost]], streamed: dict[str, list[Cost]], rate: float
+) -> None:
     same = all([c.result for c in resident[kind]] == [c.result for c in streamed[kind]] for kind in resident)
     print(f"same bits as with everything resident: {same}")
     print(f"fio: {rate / GB:.2f} GB/s")
-    for kind, tokens, target in (("decode", DECODE, 1.1), ("prompt", PROMPT, 1.25)):
+    for kind, tokens, target in (("decode", args.decode, 1.1), ("prompt", args.prompt, 1.25)):
         alone, cost = best(resident[kind]).seconds, best(streamed[kind])
         own_rate = cost.read_bytes / cost.read_seconds
         reading = cost.read_bytes / max(rate, own_rate)  # a slow moment for fio must not flatter us
@@ -128,9 +129,20 @@ def report(resident: dict[str, list[Cost]], streamed: dict[str, list[Cost]], rat
 
 def race_peer(args: argparse.Namespace, prefix: list[str], streamed: dict[str, list[Cost]]) -> None:
     drop_from_page_cache([args.gguf])
-    command = [*prefix[1:], args.peer / "llama-bench", "-m", args.gguf, "-t", args.threads, "-p", PROMPT, "-n", DECODE]
+    command = [
+        *prefix[1:],
+        args.peer / "llama-bench",
+        "-m",
+        args.gguf,
+        "-t",
+        args.threads,
+        "-p",
+        args.prompt,
+        "-n",
+        args.decode,
+    ]
     for record in benchlib.peer_records(Path(prefix[0]), *command, "-r", 1, "-o", "jsonl"):
-        kind, tokens = ("decode", DECODE) if record["n_gen"] else ("prompt", PROMPT)
+        kind, tokens = ("decode", args.decode) if record["n_gen"] else ("prompt", args.prompt)
         ratio = tokens / best(streamed[kind]).seconds / record["avg_ts"]
         print(f"llama.cpp under the same cap, {kind}: {record['avg_ts']:.1f} tokens/s; kimid is {ratio:.2f} times that")
 
@@ -144,7 +156,7 @@ def third(args: argparse.Namespace) -> None:
         print(f"second start: {d.start_seconds:.2f} s")
         maps = Path(f"/proc/{d.process.pid}/maps").read_text()
         files = {Path(name) for name in re.findall(r" (/.*(?:\.pack|\.safetensors|/blobs/\w+))$", maps, re.MULTILINE)}
-        resident = workload(d, args.rounds)
+        resident = workload(d, args)
     sizes = plan(*flags)
     budget = args.memory or (sizes["all_dense_bytes"] + sizes["all_expert_bytes"]) // 3
     largest = max(files, key=lambda path: path.stat().st_size)
@@ -152,10 +164,10 @@ def third(args: argparse.Namespace) -> None:
     with memory_cgroup(budget) as prefix:
         rate = fio_rate(largest)
         with benchlib.daemon(*flags, "--memory", budget, prefix=prefix) as d:
-            streamed = workload(d, args.rounds)
+            streamed = workload(d, args)
             print(f"experts used by the first prompt: {streamed['sweep'][0].experts} of {sizes['experts']}")
             print(f"peak memory: {d.peak_bytes() / GB:.2f} GB of {budget / GB:.2f}{', in a cgroup' if prefix else ''}")
-        report(resident, streamed, max(rate, fio_rate(largest)))
+        report(args, resident, streamed, max(rate, fio_rate(largest)))
         if args.peer and prefix:
             race_peer(args, prefix, streamed)
 
@@ -225,6 +237,8 @@ def main() -> None:
     p.add_argument("--quant", default="q8")
     p.add_argument("--threads", type=int, default=2)
     p.add_argument("--memory", type=int, help="in bytes; default: a third of the weights")
+    p.add_argument("--prompt", type=int, default=2048)
+    p.add_argument("--decode", type=int, default=64)
     p.add_argument("--rounds", type=int, default=3)
     p.add_argument("--io", default="auto")
     p.add_argument("--peer", type=Path, help="the folder of llama.cpp's programs")
