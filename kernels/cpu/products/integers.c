@@ -88,16 +88,17 @@ KN_INLINE void multiply_one_row(const kn_tile *tile, kn_sums *out, kn_form form,
     for (size_t first = 0; first < tile->weights.matrix->cols / KN_BLOCK; first += KN_SEGMENT_BLOCKS) {
         kn_mxfp4_segment mxfp4;
         source from = open_segment(type, tile->weights, first, &mxfp4);
-        kn_lookahead ahead = type == KN_MXFP4 ? kn_look_ahead(tile, first, KN_SEGMENT_BLOCKS) : (kn_lookahead){0};
+        kn_lookahead ahead = {0};
+        if (type == KN_MXFP4)
+            ahead = kn_look_ahead(tile, first, KN_SEGMENT_BLOCKS * KN_STRIP_VECTORS);
         vf parts[KN_STRIP_VECTORS] = {0};
         for (size_t block = 0; block < from.blocks; block++) {
-            if (type == KN_MXFP4)
-                kn_fetch_step(&ahead);
-            else
+            if (type != KN_MXFP4)
                 kn_fetch_near(stream, first + block, kn_panel_block_bytes(type));
             KN_UNROLL
             for (size_t v = 0; v < KN_STRIP_VECTORS; v++) {
                 kn_decoded weights;
+                kn_fetch_step(&ahead);
                 decode(&weights, type, &from, block, v);
                 add_block(&parts[v], &weights, form, kn_afresh(records), first + block, 1, 1);
             }

@@ -4,10 +4,7 @@
 
 #include "kernels/cpu/products/vector.h"
 
-enum {
-    KN_CACHE_LINE = 64,
-    KN_NEAR_BYTES = 1152, /* from further ahead, memory was slower */
-};
+enum { KN_NEAR_BYTES = 1152 }; /* from further ahead, memory was slower */
 
 /* The bytes of one block of a panel's rows, without MXFP4's scales. */
 KN_INLINE size_t kn_panel_block_bytes(kn_type type) {

@@ -13,6 +13,7 @@ enum {
     KN_BUNDLE_ROWS = 128,     /* at most */
     KN_STRIP_ROWS = KN_BLOCK, /* so that a strip of an MLP's activation is one block for `down` */
     KN_SEGMENT_BLOCKS = 8,
+    KN_CACHE_LINE = 64,
 };
 
 /* Added to the bits of the float 1.5 * 2^23, a block's integer sum becomes a float at no cost. */
@@ -44,7 +45,7 @@ typedef struct kn_tile {
 
 /* A tile's results, by input row. Outputs past the strip's count hold anything. */
 typedef struct kn_sums {
-    _Alignas(64) float of[KN_BUNDLE_ROWS][KN_STRIP_ROWS];
+    _Alignas(KN_CACHE_LINE) float of[KN_BUNDLE_ROWS][KN_STRIP_ROWS];
 } kn_sums;
 
 /* Some blocks of a Q8 row. */

@@ -57,10 +57,12 @@ KN_INLINE vi vi_load(const void *from) {
  * independent work. */
 #define KN_PIN(vector) __asm__ volatile("" : "+v"(vector))
 
-/* Where speed is not the point, the unrolled kernels would only take minutes to compile. */
+/* Where speed is not the point, inlined and unrolled kernels would only be slow to compile. */
 #if defined(KN_SIMDE) || defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#undef KN_INLINE
 #undef KN_PIN
 #undef KN_UNROLL
+#define KN_INLINE static inline __attribute__((unused))
 #define KN_PIN(vector) ((void)0)
 #define KN_UNROLL
 #endif

@@ -6,7 +6,6 @@
 enum {
     STAGE_PIECE_SEGMENTS = 256, /* of single rows: about 10 microseconds of work */
     CLAIM_SHARE = 4,            /* a thread claims this part of its share of the tasks that are left */
-    CACHE_LINE = 64,
 };
 
 const kn_tile_kernels *kn_tile_kernels_of(const kn_cpu *cpu) {
@@ -37,7 +36,7 @@ static size_t segment_count(size_t width) {
 }
 
 static size_t staged_row_bytes(const kn_round *round, kn_form form, size_t width) {
-    return kd_round_up(segment_count(width) * KN_SEGMENT_BLOCKS * round->kernels->record_bytes[form], CACHE_LINE);
+    return kd_round_up(segment_count(width) * KN_SEGMENT_BLOCKS * round->kernels->record_bytes[form], KN_CACHE_LINE);
 }
 
 void kn_round_start(kn_round *round, const kn_cpu *cpu, kn_rows input, size_t slots_per_row, size_t hidden_width) {
@@ -146,10 +145,14 @@ void kn_round_multiply(const kn_round *round, const kn_bundle *bundle, kn_strip 
 void kn_store_sums(float *out, const kn_bundle *bundle, kn_strip weights, const kn_sums *sums) {
     for (size_t row = 0; row < bundle->rows; row++) {
         float *to = out + slot_of(bundle, row) * weights.matrix->rows + weights.first;
-        if (weights.count == KN_STRIP_ROWS)
-            memcpy(to, sums->of[row], sizeof sums->of[row]);
-        else
+        if (weights.first + weights.count == weights.matrix->rows) {
             memcpy(to, sums->of[row], weights.count * sizeof *to);
+            continue;
+        }
+        memcpy(to, sums->of[row], sizeof sums->of[row]);
+        /* The next strip's place: the processor does not follow so many rows by itself. */
+        for (size_t at = 0; at < sizeof sums->of[row]; at += KN_CACHE_LINE)
+            __builtin_prefetch((char *)(to + KN_STRIP_ROWS) + at, 1, 2);
     }
 }
 
@@ -159,7 +162,7 @@ typedef struct tasks {
     size_t count;
     kn_task_fn run;
     const void *job;
-    _Alignas(CACHE_LINE) atomic_size_t unclaimed;
+    _Alignas(KN_CACHE_LINE) atomic_size_t unclaimed;
 } tasks;
 
 static size_t run_length(const kn_cpu *cpu, size_t left) {
