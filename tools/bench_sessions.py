@@ -214,7 +214,9 @@ def gap(args: argparse.Namespace) -> None:
         long = d.client.send("eval", tokens=random_ids(args.long))
         waits, next_request = [], started + 1
         while not any(reply["type"] == "done" for reply in d.client.replies[long]):
-            if d.client.receive()["at"] > next_request:
+            if d.client.socket.poll(5):
+                d.client.receive()
+            if time.perf_counter() > next_request:
                 waits.append(first_token(d, random_ids(10)).seconds)
                 next_request = time.perf_counter() + 3
         seconds = d.client.wait(long)["at"] - started
