@@ -125,6 +125,7 @@ static double end_slow_piece(engine *e, bool background) {
     double seconds = kd_now() - e->slow_since;
     e->heartbeat++;
     e->slice = fmax(e->slice - seconds, -DEEPEST_DEBT);
+    e->streams_first = -e->slice > fmax(LONGEST_SLICE, 2 * e->decode_seconds);
     charge(e, background, seconds);
     return seconds;
 }

@@ -139,6 +139,8 @@ static bool fill(engine *e, step *s, bool background) {
         else if (background || s == &e->short_step)
             e->decoders[decoders++] = t;
     }
+    if (s == &e->short_step && e->streams_first && decoders > 0)
+        prompts = 0;
     qsort(e->prompts, prompts, sizeof *e->prompts, by_turn);
 
     bool allow_exclusive = !s->exclusive || decoders == 0; /* streams never miss two steps running */
@@ -153,7 +155,9 @@ static bool fill(engine *e, step *s, bool background) {
 
 bool plan_short_step(engine *e) {
     e->awaited = e->lane_needed = false;
-    return fill(e, &e->short_step, false);
+    bool begun = fill(e, &e->short_step, false);
+    e->streams_first = false;
+    return begun;
 }
 
 bool plan_long_step(engine *e) {

@@ -149,6 +149,7 @@ struct engine {
     size_t long_rows;         /* of prompts in the next long step */
     double decode_seconds;    /* of the last short step without prompt rows */
     double slice;             /* seconds that slow work may take before the next short step */
+    bool streams_first;       /* they have waited long, so the next short step is theirs alone */
     double slow_since;        /* when it last took over */
     double background_credit; /* seconds owed to background tasks */
     double next_report, last_foreground;
