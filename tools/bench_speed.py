@@ -65,7 +65,8 @@ def time_peer(args: argparse.Namespace, gguf: Path, works: list[str]) -> dict[st
 
 def race(args: argparse.Namespace, quant: str, gguf: Path | None) -> dict[str, Best]:
     best = {work: Best() for work in args.works}
-    flags = [f"--model={args.model}", f"--quant={quant}", f"--threads={args.threads}", *args.flag]
+    flags = [f"--model={args.model}", f"--quant={quant}", f"--threads={args.threads}", "--saved-state-size=0"]
+    flags += args.flag
     with benchlib.daemon(*flags) as daemon:
         for _ in range(args.rounds):
             for work, b in best.items():

@@ -80,7 +80,7 @@ def daemon(*flags: object, state_dir: Path | None = None, prefix: Sequence[str] 
     """Runs kimid on a socket of its own until the block ends. `prefix` goes before its command."""
     with tempfile.TemporaryDirectory(prefix="kimid-bench") as folder, open(f"{folder}/log", "w") as log:
         socket = Path(folder, "socket")
-        own = [f"--socket={socket}", f"--state-dir={state_dir or Path(folder, 'state')}"]
+        own = ["--config=/dev/null", f"--socket={socket}", f"--state-dir={state_dir or Path(folder, 'state')}"]
         started = time.perf_counter()
         process = subprocess.Popen([*prefix, str(BIN / "kimid"), *own, *map(str, flags)], stderr=log)
         client = Client(socket)

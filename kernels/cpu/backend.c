@@ -96,7 +96,7 @@ static const kn_cpu VARIANTS[KN_ISA_COUNT] = {
 };
 
 static const size_t BRIEF_WORK[KN_ISA_COUNT] = {
-    [KN_SCALAR] = 2e8, [KN_AVX2] = 6e9, [KN_AVX512] = 15e9}; /* of a thread */
+    [KN_SCALAR] = 2e8, [KN_AVX2] = 5e9, [KN_AVX512] = 12e9}; /* of a thread */
 
 bool kn_cpu_runs(kn_isa isa) {
     kn_isa best = kn_cpu_best_isa();

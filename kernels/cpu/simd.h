@@ -22,8 +22,13 @@ enum { KN_LANES = 16 };
 enum { KN_LANES = 8 };
 #endif
 
+#ifdef KN_SIMDE /* where inlining and unrolling would only be slow to compile */
+#define KN_INLINE static inline __attribute__((unused))
+#define KN_UNROLL
+#else
 #define KN_INLINE static inline __attribute__((always_inline, unused))
 #define KN_UNROLL _Pragma("GCC unroll 16")
+#endif
 
 typedef float vf __attribute__((vector_size(4 * KN_LANES)));
 typedef int32_t vi __attribute__((vector_size(4 * KN_LANES)));

@@ -11,6 +11,8 @@
 
 /* With fewer rows, a product waits for its weights. */
 enum { LEAST_SLICE_ROWS = 64 };
+/* A multiply-add of floats, in 8-bit ones. */
+enum { FLOAT_COST = 3 };
 
 typedef enum stage { EMBED, ATTENTION, FEED_FORWARD, COMBINE, FINAL_NORM, COMPLETE } stage;
 
@@ -210,19 +212,19 @@ static size_t row_work(const model_pass *pass, const layer_weights *w) {
     if (pass->stage == ATTENTION)
         return 3 * weights_in(&w->kda.q) + weights_in(&w->kda.gate) + weights_in(&w->kda.out) +
                weights_in(&w->mla.query) + weights_in(&w->mla.query_up) + weights_in(&w->mla.gate) +
-               weights_in(&w->mla.out);
+               weights_in(&w->mla.out) + FLOAT_COST * weights_in(&w->mla.latent_up);
     if (pass->stage == FEED_FORWARD)
         return 3 * weights_in(&w->mlp.gate) + weights_in(&w->moe.latent_down);
     return pass->stage == COMBINE ? weights_in(&w->moe.latent_up) : 0;
 }
 
-/* The same for the cache that a row at `position` reads, in floats, which cost double. */
+/* The same for the cache that a row at `position` reads. */
 static size_t cache_work(const model_config *config, layer_kind kind, size_t position) {
     if (kind.kda)
         return 0;
     size_t seen = position + 1, attended = kind.indexer ? kd_min(seen, config->indexer.keep) : seen;
-    return 2 * (attended * config->mla.heads * (2 * config->mla.latent + config->mla.shared) +
-                seen * config->indexer.heads * config->indexer.head_size);
+    return FLOAT_COST * (attended * config->mla.heads * (2 * config->mla.latent + config->mla.shared) +
+                         seen * config->indexer.heads * config->indexer.head_size);
 }
 
 /* Gives the slice its parts of the spans, and fewer rows where their contexts are long. */
