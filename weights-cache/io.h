@@ -10,12 +10,13 @@ typedef struct wc_io wc_io;
 typedef struct wc_transfer {
     wc_extent extent;
     char *memory; /* of wc_blocks_of(extent) */
-    bool mapped;  /* `memory` maps the file and is to be populated; else it is to be read into */
     wc_progress *progress;
+    bool mapped; /* `memory` maps the file and is to be populated; else it is to be read into */
 
-    size_t issued, in_flight; /* bytes handed out, and pieces not yet back */
+    /* The rest is the wc_io's. */
     bool finished;
     int result;
+    size_t issued, in_flight; /* bytes handed out, and pieces not yet back */
     struct wc_transfer *prev, *next;
 } wc_transfer;
 

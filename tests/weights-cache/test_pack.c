@@ -120,7 +120,7 @@ Test(pack, a_file_that_cannot_grow_is_an_error_and_is_removed) {
 }
 
 Test(pack, one_larger_than_the_disk_is_refused_before_any_work) {
-    wc_matrix vast = {KN_BF16, (size_t)1 << 20, (size_t)1 << 30, .data = {&noise.file}};
+    wc_matrix vast = {KN_BF16, (size_t)1 << 20, (size_t)1 << 30, .data.file = &noise.file};
     KD_AUTO(wc_pack) *pack = NULL;
     cr_assert_eq(wc_pack_new(scratch_path("pack"), &(kd_digest){0}, &(wc_pack_item){&vast, KN_Q8}, 1, &pack, NULL), 0);
     kd_error err;
