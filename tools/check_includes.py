@@ -12,7 +12,8 @@ USES = {
     "weights-cache": ["base", "kernels/layout.h"],
     "ipc": ["base"],
     "client-lib": ["ipc"],
-    "clients": ["base"],
+    "ipc/openai": ["base"],
+    "clients": ["ipc/openai"],
     "kimid/text": ["base"],
     "kimid/image": ["base"],
     "kimid/store": ["base"],
@@ -21,7 +22,7 @@ USES = {
     "kimid/session": ["kimid/model"],
     "kimid/engine": ["kimid/session"],
     "kimid/request": ["kimid/engine", "kimid/store", "kimid/text", "ipc"],
-    "kimid/jobs": ["kimid/request"],
+    "kimid/jobs": ["kimid/request", "ipc/openai"],
     "kimid/server": ["kimid/jobs", "kimid/load"],
     "kimid": ["kimid/server"],
 }
