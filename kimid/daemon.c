@@ -16,6 +16,7 @@ typedef struct rooms {
     server *server;
     service *service;
     engine *engine;
+    jobs *jobs;
     supervisor supervisor;
     kd_error failure; /* of loading */
 } rooms;
@@ -23,9 +24,11 @@ typedef struct rooms {
 static void rooms_close(rooms *d) {
     if (d->server)
         server_stop(d->server);
+    jobs_stop(d->jobs);
     service_free(d->service);
     if (d->engine)
         engine_stop(d->engine);
+    jobs_free(d->jobs);
     server_free(d->server);
     loader_free(d->loader);
     store_close(d->store);
@@ -54,6 +57,7 @@ static int open_rooms(rooms *d, kd_error *err) {
     KD_TRY(store_open(&settings->store, &d->store, err));
     KD_TRY(loader_open(&settings->load, &d->loader, err));
     KD_TRY(service_new(&settings->service, loader_model(d->loader), loader_folder(d->loader), &d->service, err));
+    KD_TRY(jobs_new(&settings->jobs, loader_model(d->loader), loader_name(d->loader), &d->jobs, err));
     log_plan(d->loader);
     return server_start(&settings->server, d->sockets, d->loader, &d->server, err);
 }
@@ -62,6 +66,7 @@ static int get_ready(rooms *d, kd_error *err) {
     KD_TRY(loader_load(d->loader, err));
     KD_TRY(engine_start(loader_model(d->loader), &d->settings->engine, &d->engine, err));
     KD_TRY(service_start(d->service, d->engine, d->store, err));
+    KD_TRY(jobs_start(d->jobs, d->service, &d->settings->engine, err));
     server_ready(d->server, d->service);
     kd_log(KD_INFO, "ready at %s after %.2f s", d->sockets->path, kd_now() - d->started);
     supervisor_ready(&d->supervisor, d->engine);
@@ -97,8 +102,11 @@ int daemon_run(const daemon_settings *settings, kd_error *err) {
         return kd_fail(err, -EIO, "cannot start libsodium");
     KD_CLEANUP(rooms_close) rooms d = {.settings = settings, .started = kd_now()};
     KD_TRY(open_rooms(&d, err));
-    d.supervisor = (supervisor){
-        .settings = &settings->supervisor, .loader = d.loader, .server = d.server, .lock = PTHREAD_MUTEX_INITIALIZER};
+    d.supervisor = (supervisor){.settings = &settings->supervisor,
+                                .loader = d.loader,
+                                .server = d.server,
+                                .jobs = d.jobs,
+                                .lock = PTHREAD_MUTEX_INITIALIZER};
 
     pthread_t loading;
     int failure = pthread_create(&loading, NULL, load, &d);

@@ -8,6 +8,7 @@ typedef struct daemon_settings {
     server_settings server;
     service_settings service;
     engine_settings engine;
+    jobs_settings jobs;
     store_settings store;
     supervisor_settings supervisor;
 } daemon_settings;

@@ -26,7 +26,7 @@ static const kd_setting COMMAND_FLAGS[] = {
 
 static const kd_setting FOLDER_SETTINGS[] = {
     {"state-dir", KD_SETTING_TEXT, offsetof(daemon_settings, store.state_dir),
-     .help = "for sessions (default $XDG_STATE_HOME/kimid)"},
+     .help = "for sessions and jobs (default $XDG_STATE_HOME/kimid)"},
     {"cache-dir", KD_SETTING_TEXT, offsetof(daemon_settings, load.cache_dir),
      .help = "for what can be made again (default $XDG_CACHE_HOME/kimid)"},
     {0},
@@ -99,6 +99,7 @@ int main(int argc, char **argv) {
         {NULL, SUPERVISOR_SETTINGS, &settings.supervisor},
         {"Requests", SERVICE_SETTINGS, &settings.service},
         {"Engine", ENGINE_SETTINGS, &settings.engine},
+        {"Jobs", JOBS_SETTINGS, &settings.jobs},
         {0},
     };
     kd_error err;

@@ -8,6 +8,7 @@
 #include <pthread.h>
 #include <signal.h>
 
+#include "kimid/jobs/jobs.h"
 #include "kimid/server/server.h"
 
 typedef struct supervisor_settings {
@@ -15,11 +16,12 @@ typedef struct supervisor_settings {
 } supervisor_settings;
 extern const kd_setting SUPERVISOR_SETTINGS[];
 
-/* Fill in the first four members, and zero the rest. */
+/* Fill in the first five members, and zero the rest. */
 typedef struct supervisor {
     const supervisor_settings *settings;
     loader *loader;
     server *server;
+    const jobs *jobs;
     pthread_mutex_t lock; /* for the rest */
     engine *engine;       /* once ready */
     load_progress loaded;

@@ -67,6 +67,12 @@ static int make_plan(loader *l, kd_error *err) {
     return 0;
 }
 
+static void make_identity(loader *l) {
+    model *m = &l->model;
+    const kd_digest facts[] = {m->config.digest, l->checkpoint->identity, {{(uint8_t)m->quant}}};
+    crypto_generichash(m->identity.bytes, sizeof m->identity, (const void *)facts, sizeof facts, NULL, 0);
+}
+
 static int make_fingerprint(loader *l, kd_error *err) {
     model *m = &l->model;
     KD_AUTO_BUFFER facts = {0};
@@ -93,8 +99,10 @@ int loader_open(const load_settings *settings, loader **out, kd_error *err) {
     KD_TRY(model_config_read(l->folder, &l->model.config, err));
     KD_TRY(read_tensors(l, err));
     KD_TRY(make_plan(l, err));
-    if (l->checkpoint)
+    if (l->checkpoint) {
+        make_identity(l);
         KD_TRY(make_fingerprint(l, err));
+    }
     local_experts_init(&l->experts, &l->storage, l->model.backend);
     l->model.experts = &l->experts.interface;
     l->model.residency = &l->storage.residency;

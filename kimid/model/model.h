@@ -32,6 +32,7 @@ typedef struct model {
     model_weights weights;
     model_quant quant; /* never QUANT_AUTO */
     model_budget budget;
+    kd_digest identity;    /* of the checkpoint and the precision, whatever computes them */
     kd_digest fingerprint; /* equal fingerprints give equal bits */
     kn_backend *backend;
     model_experts *experts;

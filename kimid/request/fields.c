@@ -118,10 +118,14 @@ static int read_field(const ipc_value *map, const field *f, void *value, kd_erro
     return 0;
 }
 
-int fields_read(const service *s, const ipc_value *map, unsigned groups, request_fields *out, kd_error *err) {
-    const char *known[KD_LEN(FIELDS) + 1] = {0};
-    for (size_t i = 0, count = 0; i < KD_LEN(FIELDS); i++)
-        if (FIELDS[i].groups & groups)
+int fields_read(const service *s, const ipc_value *map, unsigned groups, const char *const *others, request_fields *out,
+                kd_error *err) {
+    const char *known[KD_LEN(FIELDS) + MAX_OTHER_FIELDS + 1] = {0};
+    size_t count = 0;
+    for (; others && others[count] && count < MAX_OTHER_FIELDS; count++)
+        known[count] = others[count];
+    for (size_t i = 0; i < KD_LEN(FIELDS); i++)
+        if (FIELDS[i].groups == EVERY_OP || (FIELDS[i].groups & groups))
             known[count++] = FIELDS[i].name;
     KD_TRY(ipc_check_keys(map, known, err));
 

@@ -7,7 +7,7 @@
 
 #define FIELD_UNSET UINT64_MAX /* an absent count, where no default would do */
 
-enum { MAX_TOP_LOGPROBS = 20, MAX_LABEL_BYTES = 256 };
+enum { MAX_TOP_LOGPROBS = 20, MAX_LABEL_BYTES = 256, MAX_OTHER_FIELDS = 8 };
 
 typedef enum eval_output { OUTPUT_LOGITS, OUTPUT_LOGPROBS, OUTPUT_HIDDEN, OUTPUT_SCORES } eval_output;
 
@@ -49,8 +49,9 @@ typedef struct request_fields {
     bool ignore_eos, logprobs, stream;
 } request_fields;
 
-/* Refuses a field outside `groups`. Release `out` after a failure too. */
-int fields_read(const service *s, const ipc_value *map, unsigned groups, request_fields *out, kd_error *err);
+/* Refuses a field outside `groups` and `others`, which may be NULL. Release `out` after a failure too. */
+int fields_read(const service *s, const ipc_value *map, unsigned groups, const char *const *others, request_fields *out,
+                kd_error *err);
 void fields_release(request_fields *fields);
 
 /* Whether the key is in the map, even if its value is nil. */

@@ -12,6 +12,7 @@ typedef struct generation {
     bool scored;  /* `scores` are wanted */
     token_list tokens;
     logprobs scores;
+    size_t resumed;   /* the first tokens, which an earlier run gave and which have no scores */
     size_t sent;      /* of the tokens */
     engine_flow flow; /* after the last event */
 } generation;
@@ -54,7 +55,7 @@ static void send_event(void *context, const reply_piece *piece) {
     if (g->sent < g->tokens.count) {
         ipc_put_tokens(&event.fields, "tokens", g->tokens.ids + g->sent, g->tokens.count - g->sent);
         if (g->scored)
-            logprobs_put(&g->scores, &event.fields, g->sent);
+            logprobs_put(&g->scores, &event.fields, g->sent - g->resumed);
         g->sent = g->tokens.count;
     }
     if (piece)
@@ -75,7 +76,7 @@ static engine_flow choose(void *context, size_t position, float *logits, uint32_
     if (token_list_append(&g->tokens, token, 1, &r->failure) < 0 || reply_feed(g->reply, *token, &r->failure) < 0)
         return ENGINE_STOP;
     send_event(r, NULL);
-    return reply_stopped(g->reply) || g->tokens.count == r->task.max_tokens ? ENGINE_STOP : g->flow;
+    return reply_stopped(g->reply) || g->tokens.count - g->resumed == r->task.max_tokens ? ENGINE_STOP : g->flow;
 }
 
 /* Preparing */
@@ -120,6 +121,12 @@ static int make_sampler(const request *r, sampler **out, kd_error *err) {
     return sampler_new(&settings, r->service->config->vocab, out, err);
 }
 
+/* The ids of tool calls must not change when a generation is resumed, yet differ from those of the turns before. */
+static uint64_t call_seed_of(const request *r) {
+    const uint64_t odd = 0x9e3779b97f4a7c15;
+    return r->origin.earlier ? (r->fields.sampling.seed * odd + r->log.length) * odd | 1 : log_last(&r->log)->call_seed;
+}
+
 static int make_reply(request *r, generation *g, kd_error *err) {
     const log_entry *last = log_last(&r->log);
     if (last->open) {
@@ -135,12 +142,31 @@ static int make_reply(request *r, generation *g, kd_error *err) {
         .stops = g->stops,
         .thinking_budget = r->fields.thinking_budget,
         .ignore_eos = r->fields.ignore_eos,
-        .call_seed = last->call_seed,
+        .call_seed = call_seed_of(r),
         .emit = send_event,
         .context = r,
     };
     KD_TRY(read_stops(r, g->stops, &options.stop_count, err));
     return reply_new(r->service->tokenizer, &options, &g->reply, err);
+}
+
+/* The sampler and the reply see the earlier tokens as they did then, and the engine sees them as more prompt. */
+static int resume(request *r, const token_list *earlier, kd_error *err) {
+    generation *g = r->generation;
+    if (earlier->count >= r->task.max_tokens)
+        return kd_fail(err, -E2BIG, "the context of %zu is too short for what was already generated",
+                       r->service->context);
+    KD_TRY(token_list_append(&g->tokens, earlier->ids, earlier->count, err));
+    g->sent = g->resumed = earlier->count;
+    for (size_t i = 0; i < earlier->count; i++) {
+        sampler_accept(g->sampler, earlier->ids[i]);
+        KD_TRY(reply_feed(g->reply, earlier->ids[i], err));
+    }
+    KD_TRY(log_add_tokens(&r->log, earlier->ids, earlier->count, err));
+    r->task.tokens = r->log.tokens;
+    r->task.length = r->log.length;
+    r->task.max_tokens -= earlier->count;
+    return 0;
 }
 
 int generate_prepare(request *r, kd_error *err) {
@@ -162,7 +188,8 @@ int generate_prepare(request *r, kd_error *err) {
     g->scored = r->fields.logprobs || r->fields.top_logprobs > 0;
     g->scores = (logprobs){.vocabulary = r->service->config->vocab, .top = r->fields.top_logprobs};
     KD_TRY(make_sampler(r, &g->sampler, err));
-    return make_reply(r, g, err);
+    KD_TRY(make_reply(r, g, err));
+    return r->origin.earlier && r->origin.earlier->count > 0 ? resume(r, r->origin.earlier, err) : STEP_NEXT;
 }
 
 /* Finishing */

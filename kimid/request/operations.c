@@ -50,28 +50,32 @@ static const step GET[] = {{ON_STORE, page_get}, {0}};
 enum { WRITE = FIELDS_SESSION | FIELDS_GUARD | FIELDS_KEY };
 
 static const operation OPERATIONS[] = {
-    {"tokenize", FIELDS_INPUT, false, TOKENIZE},
-    {"detokenize", FIELDS_TOKENS, false, DETOKENIZE},
-    {"eval", WRITE | FIELDS_INPUT | FIELDS_EVAL, false, EVAL},
-    {"generate", WRITE | FIELDS_INPUT | FIELDS_GENERATE, false, GENERATE},
-    {"session.create", FIELDS_NAME | FIELDS_KEY, false, CREATE},
-    {"session.append", WRITE | FIELDS_INPUT, true, APPEND},
-    {"session.import", WRITE | FIELDS_IMPORT, true, IMPORT},
-    {"session.rollback", WRITE | FIELDS_CUT, true, ROLLBACK},
-    {"session.fork", WRITE | FIELDS_CUT | FIELDS_NAME, true, FORK},
-    {"session.delete", FIELDS_SESSION | FIELDS_GUARD, true, DELETE},
-    {"session.list", FIELDS_CURSOR, false, LIST},
-    {"session.get", FIELDS_SESSION | FIELDS_CURSOR | FIELDS_GET, true, GET},
+    {"tokenize", FIELDS_INPUT, false, TOKENIZE, NULL},
+    {"detokenize", FIELDS_TOKENS, false, DETOKENIZE, NULL},
+    {"eval", WRITE | FIELDS_INPUT | FIELDS_EVAL, false, EVAL, NULL},
+    {"generate", WRITE | FIELDS_INPUT | FIELDS_GENERATE, false, GENERATE, NULL},
+    {"session.create", FIELDS_NAME | FIELDS_KEY, false, CREATE, NULL},
+    {"session.append", WRITE | FIELDS_INPUT, true, APPEND, NULL},
+    {"session.import", WRITE | FIELDS_IMPORT, true, IMPORT, NULL},
+    {"session.rollback", WRITE | FIELDS_CUT, true, ROLLBACK, NULL},
+    {"session.fork", WRITE | FIELDS_CUT | FIELDS_NAME, true, FORK, NULL},
+    {"session.delete", FIELDS_SESSION | FIELDS_GUARD, true, DELETE, NULL},
+    {"session.list", FIELDS_CURSOR, false, LIST, NULL},
+    {"session.get", FIELDS_SESSION | FIELDS_CURSOR | FIELDS_GET, true, GET, NULL},
+    {0},
 };
 
-int operation_find(const ipc_value *map, const operation **out, kd_error *err) {
+static const operation *find_among(const operation *table, const char *name) {
+    for (const operation *op = table; op && op->name; op++)
+        if (strcmp(name, op->name) == 0)
+            return op;
+    return NULL;
+}
+
+int operation_find(const service *s, const ipc_value *map, const operation **out, kd_error *err) {
     KD_AUTO_FREE char *name = NULL;
     KD_TRY(ipc_require(map, "op", err));
     KD_TRY(ipc_get_string(map, "op", MAX_LABEL_BYTES, &name, err));
-    for (size_t i = 0; i < KD_LEN(OPERATIONS); i++)
-        if (strcmp(name, OPERATIONS[i].name) == 0) {
-            *out = &OPERATIONS[i];
-            return 0;
-        }
-    return kd_fail(err, -ENOTSUP, "unknown operation `%s`", name);
+    *out = find_among(OPERATIONS, name) ?: find_among(s->job_operations, name);
+    return *out ? 0 : kd_fail(err, -ENOTSUP, "unknown operation `%s`", name);
 }

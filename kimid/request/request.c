@@ -129,8 +129,8 @@ int request_new(service *s, const ipc_value *map, const request_origin *origin, 
     if (!r)
         return kd_no_memory(err);
     pthread_mutex_init(&r->lock, NULL);
-    KD_TRY(operation_find(map, &r->op, err));
-    KD_TRY(fields_read(s, map, r->op->groups, &r->fields, err));
+    KD_TRY(operation_find(s, map, &r->op, err));
+    KD_TRY(fields_read(s, map, r->op->groups, r->op->own_fields, &r->fields, err));
     if (r->op->needs_session || (r->fields.key && (r->op->groups & FIELDS_SESSION)))
         KD_TRY(ipc_require(map, "session", err));
     r->service = s;

@@ -33,6 +33,10 @@ typedef struct request_origin {
     uid_t uid;
     uint64_t lane;   /* lanes take turns at the threads */
     bool background; /* see engine_task */
+    /* Makes a `generate` without a session resumable; borrowed. These are its tokens from an interrupted run, if any,
+     * short of its last. They count as its own and come in `done`, but in no event and with no log-probabilities.
+     * In `usage` they are also part of the prompt. */
+    const token_list *earlier;
     const request_sink *sink;
     void *context;
 } request_origin;

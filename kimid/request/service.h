@@ -32,6 +32,8 @@ typedef struct service {
     engine *engine; /* borrowed */
     store *store;   /* borrowed; only for work on store_thread */
     workers *workers, *store_thread;
+    struct jobs *jobs;                      /* borrowed, and known only to the next */
+    const struct operation *job_operations; /* ends with a zeroed one */
     pthread_mutex_t writers_lock;
     struct request *writers; /* the one writer of each session that has one */
     atomic_size_t images_decoded;

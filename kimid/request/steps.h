@@ -30,10 +30,11 @@ typedef struct operation {
     const char *name;
     unsigned groups; /* of fields */
     bool needs_session;
-    const step *steps; /* ends with a zeroed one */
+    const step *steps;             /* ends with a zeroed one */
+    const char *const *own_fields; /* that its steps read themselves; ends with NULL, or is NULL */
 } operation;
 
-int operation_find(const ipc_value *map, const operation **out, kd_error *err);
+int operation_find(const service *s, const ipc_value *map, const operation **out, kd_error *err);
 
 /* The decoding of one image, which goes on beside the engine's hold on the request. */
 typedef struct image_supply {
@@ -50,6 +51,7 @@ struct request {
     const ipc_value *map;
     request_fields fields;
     session_owner owner;
+    bool admin; /* set only by the operations on jobs that admit one */
 
     work work;
     const step *next_step;

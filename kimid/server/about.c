@@ -23,6 +23,7 @@ static void put_model(const model *m, ipc_writer *w) {
 static void put_features(const about *a, const model_config *config, ipc_writer *w) {
     ipc_begin_array(w, "features");
     ipc_put_string(w, NULL, "sessions");
+    ipc_put_string(w, NULL, "jobs");
     if (config->vision.present)
         ipc_put_string(w, NULL, "images");
     if (config->type != MODEL_LINEAR)

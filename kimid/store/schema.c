@@ -48,5 +48,42 @@ static const char SESSIONS[] =
     "CREATE INDEX receipts_of_session ON receipts (session, key);"
     "CREATE INDEX receipts_of_owner ON receipts (uid, scope, key) WHERE revision = 0;";
 
-const char *const SCHEMA_STEPS[] = {SESSIONS};
+static const char JOBS[] =
+    /* kimid/jobs/job.h explains the columns. The counts are kept here, so that reading them never scans the lines. */
+    "CREATE TABLE jobs (number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, uid INTEGER NOT NULL,"
+    "    scope TEXT NOT NULL, key TEXT, name TEXT NOT NULL, model BLOB NOT NULL, model_name TEXT NOT NULL,"
+    "    quant TEXT NOT NULL, defaults TEXT NOT NULL, state INTEGER NOT NULL, priority INTEGER NOT NULL,"
+    "    turn INTEGER NOT NULL DEFAULT 0, seed INTEGER NOT NULL, received INTEGER NOT NULL DEFAULT 0,"
+    "    unfinished INTEGER NOT NULL DEFAULT 0, lines INTEGER NOT NULL DEFAULT 0, objects INTEGER NOT NULL DEFAULT 0,"
+    "    look INTEGER NOT NULL DEFAULT 0, total INTEGER NOT NULL DEFAULT 0, succeeded INTEGER NOT NULL DEFAULT 0,"
+    "    failed INTEGER NOT NULL DEFAULT 0, generated INTEGER NOT NULL DEFAULT 0, bytes INTEGER NOT NULL,"
+    "    milliseconds INTEGER NOT NULL DEFAULT 0, created INTEGER NOT NULL, ended INTEGER NOT NULL DEFAULT 0);"
+    "CREATE INDEX jobs_of_owner ON jobs (uid, scope, key);"
+    "CREATE INDEX jobs_in_state ON jobs (state);"
+    "CREATE TRIGGER job_added AFTER INSERT ON jobs BEGIN"
+    "    UPDATE usage SET bytes = bytes + new.bytes WHERE uid = new.uid; END;"
+    "CREATE TRIGGER job_resized AFTER UPDATE OF bytes ON jobs BEGIN"
+    "    UPDATE usage SET bytes = bytes + new.bytes - old.bytes WHERE uid = new.uid; END;"
+    "CREATE TRIGGER job_removed AFTER DELETE ON jobs BEGIN"
+    "    UPDATE usage SET bytes = bytes - old.bytes WHERE uid = old.uid; END;"
+
+    /* The start of the line whose end has not arrived. */
+    "CREATE TABLE job_pieces (job INTEGER NOT NULL REFERENCES jobs ON DELETE CASCADE, start INTEGER NOT NULL,"
+    "    data BLOB NOT NULL, PRIMARY KEY (job, start));"
+
+    /* `item` counts requests from 0, `line` the file's lines from 1. `result` replaces `place` and `request`. */
+    "CREATE TABLE job_lines (job INTEGER NOT NULL REFERENCES jobs ON DELETE CASCADE, item INTEGER NOT NULL,"
+    "    line INTEGER NOT NULL, custom_id TEXT, place BLOB, request BLOB, result BLOB, PRIMARY KEY (job, item));"
+    "CREATE UNIQUE INDEX job_lines_by_id ON job_lines (job, custom_id) WHERE custom_id IS NOT NULL;"
+    "CREATE INDEX job_lines_to_run ON job_lines (job, place, item) WHERE place IS NOT NULL;"
+
+    /* The lines that have started and have no result, and their tokens as little-endian uint32 and float32. */
+    "CREATE TABLE job_attempts (job INTEGER NOT NULL REFERENCES jobs ON DELETE CASCADE, item INTEGER NOT NULL,"
+    "    in_flight INTEGER NOT NULL, deaths INTEGER NOT NULL DEFAULT 0, PRIMARY KEY (job, item)) WITHOUT ROWID;"
+    "CREATE TABLE job_tokens (job INTEGER NOT NULL, item INTEGER NOT NULL, part INTEGER NOT NULL,"
+    "    start INTEGER NOT NULL, tokens BLOB NOT NULL, logprobs BLOB NOT NULL, top_tokens BLOB NOT NULL,"
+    "    top_logprobs BLOB NOT NULL, PRIMARY KEY (job, item, part, start),"
+    "    FOREIGN KEY (job, item) REFERENCES job_attempts ON DELETE CASCADE);";
+
+const char *const SCHEMA_STEPS[] = {SESSIONS, JOBS};
 const size_t SCHEMA_FORMAT = KD_LEN(SCHEMA_STEPS);

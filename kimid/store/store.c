@@ -108,22 +108,15 @@ store_totals store_read_totals(store *s) {
     return (store_totals){s->sessions, s->bytes};
 }
 
-static int change_within_cap(store *s, uid_t uid, store_change *change, void *context, kd_error *err) {
-    static const char *const used = "SELECT bytes FROM usage WHERE uid = ?";
-    int64_t before = 0, after = 0;
-    KD_TRY(sql_run(s, err, "INSERT OR IGNORE INTO usage (uid) VALUES (?)", SQL_INT(uid)));
-    KD_TRY(sql_get(s, &before, err, used, SQL_INT(uid)));
-    KD_TRY(change(s, context, err));
-    KD_TRY(sql_get(s, &after, err, used, SQL_INT(uid)));
-    if (after > before && (size_t)after > s->user_storage)
-        return kd_fail(err, -E2BIG, "user %u would keep %s, and --user-storage allows %s; delete some sessions", uid,
-                       kd_size_format((size_t)after).text, kd_size_format(s->user_storage).text);
-    return sql_run(s, err, "COMMIT");
+size_t store_user_limit(const store *s) {
+    return s->user_storage;
 }
 
-int store_transact(store *s, uid_t uid, store_change *change, void *context, kd_error *err) {
+int store_transact_uncapped(store *s, store_change *change, void *context, kd_error *err) {
     KD_TRY(sql_run(s, err, "BEGIN IMMEDIATE"));
-    int r = change_within_cap(s, uid, change, context, err);
+    int r = change(s, context, err);
+    if (r >= 0)
+        r = sql_run(s, err, "COMMIT");
     if (!sqlite3_get_autocommit(s->db))
         sql_run(s, NULL, "ROLLBACK");
     /* On a full disk, emptying the write-ahead log makes room for the deletion that will free more. */
@@ -131,6 +124,30 @@ int store_transact(store *s, uid_t uid, store_change *change, void *context, kd_
         sqlite3_wal_checkpoint_v2(s->db, NULL, SQLITE_CHECKPOINT_RESTART, NULL, NULL);
     count_totals(s, NULL);
     return r;
+}
+
+typedef struct capped_change {
+    uid_t uid;
+    store_change *change;
+    void *context;
+} capped_change;
+
+static int change_within_cap(store *s, void *context, kd_error *err) {
+    static const char *const used = "SELECT bytes FROM usage WHERE uid = ?";
+    const capped_change *c = context;
+    int64_t before = 0, after = 0;
+    KD_TRY(sql_run(s, err, "INSERT OR IGNORE INTO usage (uid) VALUES (?)", SQL_INT(c->uid)));
+    KD_TRY(sql_get(s, &before, err, used, SQL_INT(c->uid)));
+    KD_TRY(c->change(s, c->context, err));
+    KD_TRY(sql_get(s, &after, err, used, SQL_INT(c->uid)));
+    if (after > before && (size_t)after > s->user_storage)
+        return kd_fail(err, -E2BIG, "user %u would keep %s, and --user-storage allows %s; delete some sessions or jobs",
+                       c->uid, kd_size_format((size_t)after).text, kd_size_format(s->user_storage).text);
+    return 0;
+}
+
+int store_transact(store *s, uid_t uid, store_change *change, void *context, kd_error *err) {
+    return store_transact_uncapped(s, change_within_cap, &(capped_change){uid, change, context}, err);
 }
 
 static int lock_folder(store *s, const char *folder, kd_error *err) {

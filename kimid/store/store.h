@@ -26,6 +26,9 @@ KD_DEFINE_AUTO(store, store_close)
  * adds to the `usage` of `uid` and leaves it past the cap gives -E2BIG. */
 typedef int store_change(store *s, void *context, kd_error *err);
 int store_transact(store *s, uid_t uid, store_change *change, void *context, kd_error *err);
+/* For work that has been done, and so must be kept whatever the cap says. */
+int store_transact_uncapped(store *s, store_change *change, void *context, kd_error *err);
+size_t store_user_limit(const store *s);
 
 typedef struct store_totals {
     size_t sessions, bytes;

@@ -1,0 +1,74 @@
+/* flight.h - a line that is being worked on. Each of the requests that it maps to is a part.
+ *
+ * A part can be interrupted at any time and started again, here or after a restart: it goes on from its tokens, and
+ * since a token depends only on the seed and on those before it, it ends as if nothing had happened. */
+#pragma once
+
+#include "kimid/jobs/line.h"
+#include "kimid/jobs/queue.h"
+#include "kimid/request/request.h"
+
+/* What is kept of each token. The order is that of the store's columns. */
+typedef enum track { TRACK_TOKENS, TRACK_LOGPROBS, TRACK_TOP_TOKENS, TRACK_TOP_LOGPROBS, TRACK_COUNT } track;
+
+typedef struct part {
+    struct flight *flight;
+    const kd_json *fields;
+    bool generates, done;
+    openai_outcome outcome;
+    size_t saved, saving; /* tokens in the store, and once the transaction under way has committed */
+
+    request *request; /* or NULL */
+    ipc_writer bytes;
+    ipc_frame frame;
+    token_list earlier;
+
+    /* Under the queue's lock, while it has a request. */
+    kd_buffer tracks[TRACK_COUNT];
+    size_t settled; /* tokens that it can go on from: the newest may have ended it */
+    bool ended;
+    request_reply result;
+    kd_error failure;
+} part;
+
+typedef struct flight {
+    jobs *queue;
+    job job;
+    line_label label;
+    size_t deaths;
+    kd_buffer text;
+
+    kd_json_doc doc;
+    openai_call call;
+    part *parts;
+    size_t part_count, unfinished, running;
+    kd_error failure;
+    kd_buffer result; /* once it is final */
+    bool unready;     /* it could not be opened or restored, for no fault of its own */
+    bool dismissed;   /* its job has no share now */
+    struct flight *prev, *next;
+} flight;
+
+/* A line as the store has it. NULL without memory. */
+flight *flight_new(jobs *j, const job *owner, size_t item, size_t line, size_t deaths, kd_slice text);
+/* Once no part is running. */
+void flight_free(flight *f);
+
+/* These three put what is the line's fault in its `failure`, and fail only for what is worth another try. */
+int flight_open(flight *f, kd_error *err);
+int flight_start_part(flight *f, part *p, kd_error *err);
+/* Takes in the parts that have ended, and writes the result if there is no more to do. */
+int flight_collect(flight *f, kd_error *err);
+
+/* Whether nothing remains but to write it to the store and free it. */
+static inline bool flight_has_landed(const flight *f) {
+    return f->result.size > 0 || (f->dismissed && f->running == 0);
+}
+
+/* part.c */
+/* A token's bytes in that track. */
+size_t part_track_bytes(const part *p, track t);
+int part_start(part *p, kd_error *err);
+/* Once it has ended. Returns its failure, if any. */
+int part_finish(part *p, kd_error *err);
+void part_release(part *p);

@@ -1,0 +1,69 @@
+/* job.h - a job's row in the store. For the store's thread; what is marked "a change" runs inside a transaction. */
+#pragma once
+
+#include "base/digest.h"
+#include "kimid/store/sessions.h"
+#include "kimid/store/sql.h"
+
+enum {
+    JOB_ID_BYTES = 16, /* "job-" and 12 hexadecimal digits */
+    JOB_TEXT_BYTES = 256,
+    JOB_MAX_JOBS = 4096, /* of one uid */
+    JOB_MAX_PRIORITY = 100,
+    /* One turn at the store's thread handles so many lines at most, so that others' commits wait little. */
+    JOB_BATCH_LINES = 2048,
+};
+
+/* The numbers are stored. */
+typedef enum job_state { JOB_UPLOADING, JOB_RUNNING, JOB_PAUSED, JOB_COMPLETED, JOB_CANCELLED, JOB_DELETED } job_state;
+
+/* What a job's answers depend on, besides its lines. */
+typedef struct job_model {
+    kd_digest key; /* of the weights, the tokenizer and the precision */
+    char name[JOB_TEXT_BYTES + 1];
+    char quant[8];
+    char defaults[JOB_TEXT_BYTES + 1]; /* the daemon's, as a JSON object with fields of `generate` */
+} job_model;
+
+/* How far the file has been read. */
+typedef struct job_upload {
+    size_t received, unfinished; /* bytes in all, and of the line that has not ended */
+    size_t lines, objects;       /* blank lines too, and those that hold a JSON object */
+    int look;                    /* of the first line; see upload.c */
+} job_upload;
+
+typedef struct job {
+    int64_t number; /* never given twice */
+    char id[JOB_ID_BYTES + 1];
+    uid_t uid;
+    char scope[JOB_TEXT_BYTES + 1], name[JOB_TEXT_BYTES + 1];
+    job_model model;
+    job_state state;
+    int64_t priority, turn; /* the latter rises as lines start */
+    uint64_t seed;
+    job_upload upload;
+    size_t total, succeeded, failed, in_flight; /* lines */
+    size_t deaths;                              /* the most that an unfinished line has been through */
+    size_t generated, bytes, user_bytes;
+    double seconds; /* with lines in flight */
+    int64_t created, ended;
+} job;
+
+/* These give -ENOENT for a deleted job too. */
+int job_find(store *s, const char *id, job *out, kd_error *err);
+int job_find_by_key(store *s, session_owner owner, const char *key, job *out, kd_error *err);
+/* Rows for job_next: the owner's jobs, or with NULL everyone's, after that number. */
+int job_select_listed(store *s, const session_owner *owner, int64_t after, sql_rows **out, kd_error *err);
+/* Those in JOB_RUNNING on that model, ordered by uid. */
+int job_select_runnable(store *s, const job_model *model, sql_rows **out, kd_error *err);
+/* 1 for a job, 0 at the end. */
+int job_next(sql_rows *rows, job *out, kd_error *err);
+
+/* A change. It reads the draft's owner, name, model, priority and seed, and fills in the rest. `key` may be NULL. */
+int job_create(store *s, const char *key, job *draft, kd_error *err);
+/* A change. */
+int job_set_state(store *s, int64_t number, job_state state, kd_error *err);
+/* A change, which drops the tokens that the former model gave. */
+int job_set_model(store *s, int64_t number, const job_model *model, kd_error *err);
+/* Removes a bounded part of a deleted job, in a transaction of its own. Returns 0 once there is none. */
+int job_sweep(store *s, kd_error *err);

@@ -1,0 +1,146 @@
+/* jobs.c - the queue's life and its thread. */
+#include <math.h>
+#include <sodium.h>
+#include <stdio.h>
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/utf8.h"
+#include "kimid/jobs/flight.h"
+#include "kimid/jobs/round.h"
+
+#define RETRY_SECONDS 1.0
+
+#define FIELD(name) offsetof(jobs_settings, name)
+const kd_setting JOBS_SETTINGS[] = {
+    {"admin-group", KD_SETTING_TEXT, FIELD(admin_group),
+     .help = "a group whose members, like root, may list, pause, cancel and delete everyone's jobs"},
+    {"job-width", KD_SETTING_COUNT, FIELD(width), "256", "answers of jobs that are under way at once", .least = 1,
+     .most = 4096},
+    {"job-save-interval", KD_SETTING_NUMBER, FIELD(save_interval), "30",
+     "seconds between saves of the tokens of unfinished lines", .least = 0.01, .most = 86400},
+    {0},
+};
+
+void jobs_rouse(jobs *j) {
+    pthread_mutex_lock(&j->lock);
+    j->roused = true;
+    pthread_cond_signal(&j->wake);
+    pthread_mutex_unlock(&j->lock);
+}
+
+static void set_trouble(jobs *j, const kd_error *trouble) {
+    pthread_mutex_lock(&j->lock);
+    j->trouble = *trouble;
+    pthread_mutex_unlock(&j->lock);
+}
+
+void jobs_note_trouble(jobs *j, const kd_error *trouble) {
+    if (!j->trouble.code)
+        kd_log(KD_WARNING, "jobs are paused: %s", trouble->message);
+    set_trouble(j, trouble);
+    j->next_try = kd_now() + RETRY_SECONDS;
+}
+
+bool jobs_are_running(const jobs *j) {
+    return j->running;
+}
+
+/* With no job, nothing wakes the thread but an operation. */
+static void await_round(jobs *j) {
+    double whole, fraction = modf(kd_now() + fmin(j->settings.save_interval, RETRY_SECONDS), &whole);
+    const struct timespec deadline = {(time_t)whole, (long)(fraction * 1e9)};
+    pthread_mutex_lock(&j->lock);
+    if (!j->roused && (j->running || j->flights || j->trouble.code))
+        pthread_cond_clockwait(&j->wake, &j->lock, CLOCK_MONOTONIC, &deadline);
+    else if (!j->roused)
+        pthread_cond_wait(&j->wake, &j->lock);
+    j->roused = false;
+    pthread_mutex_unlock(&j->lock);
+}
+
+static void *serve(void *context) {
+    jobs *j = context;
+    for (;;) {
+        bool is_last = j->stopping && j->parts == 0;
+        round_run(j);
+        if (is_last)
+            return NULL;
+        if (j->trouble.code && kd_now() >= j->next_try) {
+            kd_log(KD_INFO, "jobs go on");
+            set_trouble(j, &(kd_error){0});
+        }
+        if (!j->stopping || j->parts > 0)
+            await_round(j);
+    }
+}
+
+static void describe_model(const model *m, const char *name, job_model *out) {
+    snprintf(out->name, sizeof out->name, "%s", name);
+    out->name[kd_utf8_valid_size(kd_slice_of(out->name))] = '\0';
+    snprintf(out->quant, sizeof out->quant, "%s", MODEL_QUANT_NAMES[m->quant]);
+    out->key = m->identity;
+}
+
+static void describe_service(const service *s, job_model *out) {
+    const kd_digest facts[] = {out->key, s->vocabulary};
+    crypto_generichash(out->key.bytes, sizeof out->key, (const void *)facts, sizeof facts, NULL, 0);
+    const service_settings *settings = &s->settings;
+    snprintf(out->defaults, sizeof out->defaults,
+             "{\"max_tokens\":%zu,\"thinking_budget\":%zu,\"thinking_effort\":\"%s\",\"max_image_tokens\":%zu}",
+             settings->max_tokens ?: SIZE_MAX, settings->thinking_budget ?: SIZE_MAX,
+             THINKING_EFFORTS[settings->thinking_effort], kd_max(s->image_tokens, 1));
+}
+
+int jobs_new(const jobs_settings *settings, const model *m, const char *model_name, jobs **out, kd_error *err) {
+    gid_t group = 0;
+    if (settings->admin_group)
+        KD_TRY(admins_find_group(settings->admin_group, &group, err));
+    jobs *j = calloc(1, sizeof *j);
+    if (!j)
+        return kd_no_memory(err);
+    pthread_mutex_init(&j->lock, NULL);
+    pthread_cond_init(&j->wake, NULL);
+    j->settings = *settings;
+    j->admin_group = group;
+    j->running = true; /* until the store says otherwise */
+    describe_model(m, model_name, &j->model);
+    sodium_bin2hex(j->fingerprint, sizeof j->fingerprint, m->fingerprint.bytes, sizeof m->fingerprint);
+    *out = j;
+    return 0;
+}
+
+int jobs_start(jobs *j, service *s, const engine_settings *limits, kd_error *err) {
+    j->settings.width = kd_min(j->settings.width, limits->max_queue);
+    j->service = s;
+    describe_service(s, &j->model);
+    s->jobs = j;
+    s->job_operations = JOB_OPERATIONS;
+    int failure = pthread_create(&j->thread, NULL, serve, j);
+    if (failure) {
+        j->service = NULL;
+        return kd_fail(err, -failure, "cannot start a thread: %s", strerror(failure));
+    }
+    pthread_setname_np(j->thread, "kimid-jobs");
+    return 0;
+}
+
+void jobs_stop(jobs *j) {
+    if (!j || !j->service)
+        return;
+    j->stopping = true;
+    jobs_rouse(j);
+    pthread_join(j->thread, NULL);
+}
+
+void jobs_free(jobs *j) {
+    if (!j)
+        return;
+    for (flight *f = j->flights, *next; f; f = next) { /* those that a full disk did not take */
+        next = f->next;
+        flight_free(f);
+    }
+    pthread_cond_destroy(&j->wake);
+    pthread_mutex_destroy(&j->lock);
+    free(j);
+}

@@ -1,0 +1,218 @@
+#include "kimid/jobs/round.h"
+
+#include <semaphore.h>
+#include <utlist.h>
+
+#include "base/clock.h"
+#include "kimid/jobs/ledger.h"
+
+#define LINES_MEMORY (128 * KD_MIB) /* the text of all lines in flight */
+
+/* Work on the store's thread */
+
+typedef struct errand {
+    jobs *queue;
+    int (*run)(jobs *j, kd_error *err);
+    kd_error failure;
+    int result;
+    sem_t done;
+} errand;
+
+static void run_errand(void *context) {
+    errand *e = context;
+    e->result = e->run(e->queue, &e->failure);
+    sem_post(&e->done);
+}
+
+static void on_store(jobs *j, int (*run)(jobs *j, kd_error *err)) {
+    errand e = {.queue = j, .run = run};
+    work w = {.run = run_errand, .context = &e, .lane = JOBS_LANE};
+    sem_init(&e.done, 0, 0);
+    workers_post(j->service->store_thread, &w);
+    while (sem_wait(&e.done) < 0)
+        continue;
+    sem_destroy(&e.done);
+    if (e.result < 0)
+        jobs_note_trouble(j, &e.failure);
+}
+
+static bool may_start(const jobs *j) {
+    return !j->stopping && j->deaths_counted && kd_now() >= j->next_try;
+}
+
+static int record(jobs *j, kd_error *err) {
+    if (!j->deaths_counted)
+        KD_TRY(ledger_count_deaths(j, err));
+    j->deaths_counted = true;
+    bool save_all = kd_now() >= j->next_save;
+    if (save_all)
+        j->next_save = kd_now() + j->settings.save_interval;
+    return ledger_record(j, save_all, err);
+}
+
+/* Finishes a deletion whose request did not. */
+static int sweep(jobs *j, kd_error *err) {
+    int more = job_sweep(j->service->store, err);
+    if (more > 0)
+        jobs_rouse(j);
+    return more;
+}
+
+/* Dividing */
+
+static claim *claim_of(const jobs *j, const flight *f) {
+    for (size_t i = 0; i < j->claim_count; i++)
+        if (j->claims[i].job.number == f->job.number)
+            return &j->claims[i];
+    return NULL;
+}
+
+static int read_claims(jobs *j, kd_error *err) {
+    KD_AUTO(sql_rows) *rows = NULL;
+    KD_AUTO_BUFFER claims = {0};
+    KD_TRY(job_select_runnable(j->service->store, &j->model, &rows, err));
+    int found;
+    for (claim c = {0}; (found = job_next(rows, &c.job, err)) > 0;)
+        kd_buffer_append(&claims, &c, sizeof c);
+    KD_TRY(claims.failed ? kd_no_memory(err) : found);
+    j->claim_count = claims.size / sizeof(claim);
+    j->claims = (claim *)KD_MOVE(claims.data);
+    j->running = j->claim_count > 0;
+    return 0;
+}
+
+/* A user who has reached the storage cap finishes the lines in flight, and starts no more. */
+static void measure_demand(jobs *j) {
+    for (const flight *f = j->flights; f; f = f->next) {
+        claim *c = claim_of(j, f);
+        if (c) {
+            c->held += f->unfinished;
+            c->held_bytes += f->text.size;
+        }
+    }
+    for (size_t i = 0; i < j->claim_count; i++) {
+        claim *c = &j->claims[i];
+        size_t waiting = c->job.total - c->job.succeeded - c->job.failed - c->job.in_flight;
+        c->demand = c->held + (c->job.user_bytes < store_user_limit(j->service->store) ? waiting : 0);
+    }
+}
+
+/* The job with the line that has been through the most deaths, if that line must run alone. */
+static claim *find_suspect(const jobs *j) {
+    claim *worst = NULL;
+    for (size_t i = 0; i < j->claim_count; i++) {
+        claim *c = &j->claims[i];
+        if (c->demand > 0 && c->job.deaths >= DEATHS_UNTIL_ALONE && (!worst || c->job.deaths > worst->job.deaths))
+            worst = c;
+    }
+    return worst;
+}
+
+/* Returns whether one line is to run alone. Until the others have left, nobody has a share. */
+static bool divide(jobs *j) {
+    measure_demand(j);
+    claim *suspect = find_suspect(j);
+    const flight *first = j->flights;
+    if (!suspect)
+        shares_divide(j->claims, j->claim_count, j->settings.width);
+    else if (!first || (first->deaths >= DEATHS_UNTIL_ALONE && claim_of(j, first) == suspect))
+        suspect->share = j->settings.width;
+    size_t sharers = 0;
+    for (size_t i = 0; i < j->claim_count; i++)
+        sharers += j->claims[i].share > 0;
+    for (size_t i = 0; i < j->claim_count; i++)
+        j->claims[i].memory = LINES_MEMORY / kd_max(sharers, 1);
+    return suspect;
+}
+
+static int take_lines(jobs *j, kd_error *err) {
+    KD_TRY(read_claims(j, err));
+    bool alone = divide(j);
+    if (!may_start(j) || (alone && j->flights))
+        return 0;
+    if (!j->flights)
+        j->timed_until = kd_now();
+    return ledger_take(j, alone, &j->taken, err);
+}
+
+/* Starting */
+
+/* A line that could not be made ready goes back, with nothing to write. */
+static void give_up(flight *f, const kd_error *trouble) {
+    jobs_note_trouble(f->queue, trouble);
+    f->unready = true;
+}
+
+static int restore_taken(jobs *j, kd_error *err) {
+    for (flight *f = j->taken; f; f = f->next)
+        if (ledger_restore(f, err) < 0)
+            give_up(f, err);
+    return 0;
+}
+
+static void open_taken(jobs *j) {
+    kd_error err;
+    for (flight *f = j->taken; f; f = f->next)
+        if (flight_open(f, &err) < 0)
+            give_up(f, &err);
+    on_store(j, restore_taken);
+    DL_CONCAT(j->flights, j->taken);
+    j->taken = NULL;
+    jobs_rouse(j); /* only now is it known how many parts they have */
+}
+
+/* Each part has its own copy of the line. Returns whether the job's share has room for this one. */
+static bool use_place(claim *c, const flight *f) {
+    if (!c || c->share == 0 || c->memory == 0 || f->failure.code)
+        return false;
+    c->share--;
+    c->memory -= kd_min(c->memory, f->text.size);
+    return true;
+}
+
+/* A job's share goes to its oldest unfinished parts. */
+static void steer(jobs *j, flight *f, claim *c) {
+    for (part *p = f->parts; p < f->parts + f->part_count; p++) {
+        kd_error err;
+        bool wanted = !p->done && use_place(c, f);
+        if (!wanted && p->request)
+            request_cancel(p->request, "interrupted", false);
+        else if (wanted && !p->request && j->parts < j->settings.width && may_start(j) &&
+                 flight_start_part(f, p, &err) < 0)
+            jobs_note_trouble(j, &err);
+    }
+}
+
+static void steer_all(jobs *j) {
+    bool any_to_record = false;
+    for (flight *f = j->flights; f; f = f->next) {
+        const claim *c = claim_of(j, f);
+        f->dismissed = f->unready || !c || c->share == 0;
+    }
+    for (flight *f = j->flights; f; f = f->next) {
+        steer(j, f, f->dismissed ? NULL : claim_of(j, f));
+        any_to_record |= f->running == 0 && (f->dismissed || f->failure.code);
+    }
+    if (any_to_record && kd_now() >= j->next_try)
+        jobs_rouse(j);
+}
+
+void round_run(jobs *j) {
+    kd_error err;
+    for (flight *f = j->flights; f; f = f->next) {
+        f->dismissed |= j->stopping;
+        if (!f->unready && flight_collect(f, &err) < 0)
+            jobs_note_trouble(j, &err);
+    }
+    on_store(j, record);
+    if (!j->stopping) {
+        on_store(j, take_lines);
+        if (j->taken)
+            open_taken(j);
+    }
+    steer_all(j);
+    free(KD_MOVE(j->claims));
+    j->claim_count = 0;
+    if (!j->stopping)
+        on_store(j, sweep);
+}

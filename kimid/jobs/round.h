@@ -1,0 +1,6 @@
+#pragma once
+
+#include "kimid/jobs/queue.h"
+
+/* Records what has ended, divides the batch anew, and starts and interrupts parts to match. For the queue's thread. */
+void round_run(jobs *j);

@@ -1,0 +1,186 @@
+#include "kimid/jobs/upload.h"
+
+#include "base/size_text.h"
+#include "kimid/jobs/line.h"
+
+#define BYTE_ORDER_MARK "\ufeff"
+#define BATCH_BYTES KD_MIB
+enum {
+    ROW_BYTES = 64,       /* what a line counts for, besides its text */
+    HOPELESS_LINES = 1000 /* with no object among them, the rest of the file is not waited for */
+};
+
+/* What the first line suggests that the file is, should it hold no object. The numbers are stored. */
+typedef enum look { LOOK_TEXT, LOOK_OBJECT, LOOK_ARRAY, LOOK_TABLE, LOOK_INDENTED, LOOK_WIDE, LOOK_BINARY } look;
+
+static const char *const CAUSES[] = {
+    [LOOK_TEXT] = "no line holds a JSON object; write each as {\"prompt\": \"...\"}",
+    [LOOK_OBJECT] = "no line holds one valid JSON object; check the quotes, and that each ends with a newline",
+    [LOOK_ARRAY] = "it is a JSON array; put each element on a line of its own, as `jq -c '.[]'` does",
+    [LOOK_TABLE] = "it looks like CSV or plain text; write each row as {\"prompt\": \"...\"}",
+    [LOOK_INDENTED] = "it is indented JSON; put each object on one line, as `jq -c .` does",
+    [LOOK_WIDE] = "it is UTF-16 or UTF-32; convert it to UTF-8, as with `iconv -f UTF-16 -t UTF-8`",
+    [LOOK_BINARY] = "it is not text; unpack it if it is compressed",
+};
+
+static int refuse(const job *j, kd_error *err) {
+    return kd_fail(err, -EINVAL, "the file is not JSON Lines: %s", CAUSES[j->upload.look]);
+}
+
+static look look_of(kd_slice text) {
+    if (kd_slice_starts_with(text, "\xff\xfe") || kd_slice_starts_with(text, "\xfe\xff") ||
+        (text.size > 1 && text.data[0] == '{' && !text.data[1]) || !text.data[0])
+        return LOOK_WIDE;
+    if (text.data[0] == '[')
+        return LOOK_ARRAY;
+    if (text.data[0] == '{')
+        return text.size == 1 ? LOOK_INDENTED : LOOK_OBJECT;
+    if (memchr(text.data, 0, text.size))
+        return LOOK_BINARY;
+    bool separated =
+        memchr(text.data, ',', text.size) || memchr(text.data, ';', text.size) || memchr(text.data, '\t', text.size);
+    return separated ? LOOK_TABLE : LOOK_TEXT;
+}
+
+/* A first line can be one bad line among good ones. But in these files, later lines could pass for good by chance. */
+static bool condemns_file(look first, kd_slice text, int verdict) {
+    if (first != LOOK_ARRAY)
+        return first == LOOK_WIDE || first == LOOK_INDENTED;
+    kd_slice inside = kd_slice_trim(kd_slice_from(text, 1));
+    return verdict == -EBADMSG && (inside.size == 0 || inside.data[0] == '{');
+}
+
+static int check_unique(store *s, const job *j, const line_label *label, kd_error *verdict, kd_error *err) {
+    int64_t first;
+    int found = sql_get(s, &first, err, "SELECT line FROM job_lines WHERE job = ? AND custom_id = ?",
+                        SQL_INT(j->number), SQL_TEXT(label->custom_id));
+    if (found > 0)
+        kd_error_set(verdict, -EEXIST, "the `custom_id` %s is already used by line %zu", label->custom_id,
+                     (size_t)first);
+    return found;
+}
+
+static int insert_request(store *s, const job *j, const line_label *label, const job_line *line, kd_slice text,
+                          kd_error *err) {
+    KD_AUTO_BUFFER place = {0};
+    line_write_place(&place, line, label->item);
+    if (place.failed)
+        return kd_no_memory(err);
+    return sql_run(s, err,
+                   "INSERT INTO job_lines (job, item, line, custom_id, place, request) VALUES (?, ?, ?, ?, ?, ?)",
+                   SQL_INT(j->number), SQL_INT(label->item), SQL_INT(label->line),
+                   SQL_TEXT(*label->custom_id ? label->custom_id : NULL), SQL_BLOB(place.data, place.size),
+                   SQL_BLOB(text.data, text.size));
+}
+
+static int insert_failure(store *s, job *j, const line_label *label, const kd_error *verdict, kd_error *err) {
+    KD_AUTO_BUFFER result = {0};
+    line_write_failure(&result, label, verdict);
+    if (result.failed || verdict->code == -ENOMEM)
+        return kd_no_memory(err);
+    j->failed++;
+    j->bytes += result.size;
+    bool owns_id = *label->custom_id && verdict->code != -EEXIST;
+    return sql_run(s, err, "INSERT INTO job_lines (job, item, line, custom_id, result) VALUES (?, ?, ?, ?, ?)",
+                   SQL_INT(j->number), SQL_INT(label->item), SQL_INT(label->line),
+                   SQL_TEXT(owns_id ? label->custom_id : NULL), SQL_BLOB(result.data, result.size));
+}
+
+/* `size` is the line's whole size; of one past the limit, `text` may be only the start. */
+static int add_line(store *s, job *j, kd_slice text, size_t size, kd_error *err) {
+    if (++j->upload.lines > UPLOAD_MAX_LINES)
+        return kd_fail(err, -E2BIG, "the file has more than %zu lines", UPLOAD_MAX_LINES);
+    if (kd_slice_starts_with(text, BYTE_ORDER_MARK)) /* on any line, since files get joined */
+        text = kd_slice_from(text, strlen(BYTE_ORDER_MARK));
+    text = kd_slice_trim(text);
+    if (text.size == 0)
+        return 0;
+
+    KD_AUTO_JSON_DOC doc = {0};
+    line_label label = {.job = j->id, .item = j->total++, .line = j->upload.lines};
+    job_line line = {0};
+    kd_error verdict = {0};
+    if (size > LINE_MAX_BYTES)
+        kd_error_set(&verdict, -E2BIG, "it has %s, and the limit is %s", kd_size_format(size).text,
+                     kd_size_format(LINE_MAX_BYTES).text);
+    else
+        line_parse(&doc, text, &label, &line, &verdict);
+    j->upload.objects += line.is_object || (verdict.code == -E2BIG && text.data[0] == '{');
+    if (label.item == 0)
+        j->upload.look = look_of(text);
+    if (label.item == 0 ? condemns_file(j->upload.look, text, verdict.code)
+                        : j->total >= HOPELESS_LINES && j->upload.objects == 0)
+        return refuse(j, err);
+
+    if (*label.custom_id)
+        KD_TRY(check_unique(s, j, &label, &verdict, err));
+    j->bytes += ROW_BYTES + 2 * strlen(label.custom_id);
+    return verdict.code ? insert_failure(s, j, &label, &verdict, err) : insert_request(s, j, &label, &line, text, err);
+}
+
+/* The start of a line waits in pieces, so that a long one is not written again with each. */
+static int keep_piece(store *s, job *j, kd_slice piece, kd_error *err) {
+    size_t start = j->upload.unfinished;
+    j->upload.unfinished += piece.size;
+    if (start > LINE_MAX_BYTES)
+        return 0;
+    return sql_run(s, err, "INSERT INTO job_pieces VALUES (?, ?, ?)", SQL_INT(j->number), SQL_INT(start),
+                   SQL_BLOB(piece.data, piece.size));
+}
+
+static int join_pieces(store *s, const job *j, kd_buffer *out, kd_error *err) {
+    KD_AUTO(sql_rows) *rows = NULL;
+    KD_TRY(sql_select(s, &rows, err, "SELECT data FROM job_pieces WHERE job = ? ORDER BY start", SQL_INT(j->number)));
+    int found;
+    while ((found = sql_next(rows, err)) > 0)
+        kd_buffer_append_slice(out, sql_bytes(rows, 0));
+    return found;
+}
+
+static int end_line(store *s, job *j, kd_slice last, kd_error *err) {
+    size_t size = j->upload.unfinished + last.size;
+    if (j->upload.unfinished == 0)
+        return add_line(s, j, last, size, err);
+    KD_AUTO_BUFFER whole = {0};
+    KD_TRY(join_pieces(s, j, &whole, err));
+    kd_buffer_append_slice(&whole, last);
+    if (whole.failed)
+        return kd_no_memory(err);
+    KD_TRY(sql_run(s, err, "DELETE FROM job_pieces WHERE job = ?", SQL_INT(j->number)));
+    j->upload.unfinished = 0;
+    return add_line(s, j, kd_buffer_slice(&whole), size, err);
+}
+
+static int write_progress(store *s, const job *j, kd_error *err) {
+    const job_upload *u = &j->upload;
+    return sql_run(s, err,
+                   "UPDATE jobs SET received = ?, unfinished = ?, lines = ?, objects = ?, look = ?, total = ?,"
+                   "    failed = ?, bytes = ? WHERE number = ?",
+                   SQL_INT(u->received), SQL_INT(u->unfinished), SQL_INT(u->lines), SQL_INT(u->objects),
+                   SQL_INT(u->look), SQL_INT(j->total), SQL_INT(j->failed), SQL_INT(j->bytes), SQL_INT(j->number));
+}
+
+int upload_append(store *s, job *j, kd_slice data, kd_error *err) {
+    data.size = kd_min(data.size, BATCH_BYTES);
+    for (size_t lines = 0; data.size > 0 && lines < JOB_BATCH_LINES; lines++) {
+        const char *newline = memchr(data.data, '\n', data.size);
+        size_t taken = newline ? (size_t)(newline - data.data) + 1 : data.size;
+        KD_TRY(newline ? end_line(s, j, (kd_slice){data.data, taken - 1}, err) : keep_piece(s, j, data, err));
+        j->upload.received += taken;
+        j->bytes += taken;
+        data = kd_slice_from(data, taken);
+    }
+    return write_progress(s, j, err);
+}
+
+int upload_seal(store *s, job *j, kd_error *err) {
+    if (j->upload.unfinished > 0)
+        KD_TRY(end_line(s, j, kd_slice_of(""), err));
+    if (j->total == 0)
+        return kd_fail(err, -EINVAL, "the file is empty");
+    if (j->upload.objects == 0)
+        return refuse(j, err);
+    KD_TRY(write_progress(s, j, err));
+    j->state = j->failed == j->total ? JOB_COMPLETED : JOB_RUNNING;
+    return job_set_state(s, j->number, j->state, err);
+}

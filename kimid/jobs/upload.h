@@ -1,0 +1,12 @@
+/* upload.h - cuts a job's file into lines as it arrives. Both are changes to a job in JOB_UPLOADING, and keep `j` up to
+ * date. A bad line gets its result at once; a file that is not JSON Lines gives -EINVAL. */
+#pragma once
+
+#include "kimid/jobs/job.h"
+
+#define UPLOAD_MAX_LINES ((size_t)100 * 1000 * 1000)
+
+/* `data` is what follows j->upload.received. A bounded part of it is taken. */
+int upload_append(store *s, job *j, kd_slice data, kd_error *err);
+/* Ends the file, and lets the job run. */
+int upload_seal(store *s, job *j, kd_error *err);
