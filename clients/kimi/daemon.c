@@ -88,3 +88,7 @@ int set_from_json(kimi_request *request, const char *path, const json_t *json, k
 const char *text_member(const json_t *object, const char *key) {
     return json_string_value(json_object_get(object, key)) ?: "";
 }
+
+long long number_member(const json_t *object, const char *key) {
+    return (long long)json_number_value(json_object_get(object, key));
+}

@@ -24,3 +24,5 @@ int set_from_json(kimi_request *request, const char *path, const json_t *json, k
 
 /* A string member, or "". */
 const char *text_member(const json_t *object, const char *key);
+/* A number member, or 0. */
+long long number_member(const json_t *object, const char *key);

@@ -6,6 +6,7 @@
 extern const command ask_command;
 extern const command bench_command;
 extern const command chat_command;
+extern const command job_command;
 extern const command models_command;
 extern const command pull_command;
 extern const command session_command;
@@ -16,6 +17,7 @@ static const command *const commands[] = {
     &ask_command,      //
     &bench_command,    //
     &chat_command,     //
+    &job_command,      //
     &models_command,   //
     &pull_command,     //
     &session_command,  //

@@ -64,10 +64,7 @@ void print_styled(FILE *stream, style look, const char *format, ...) {
     free(text);
 }
 
-int print_json(const json_t *json, kd_error *err) {
-    KD_AUTO_FREE char *text = json ? json_dumps(json, JSON_COMPACT | JSON_REAL_PRECISION(15)) : NULL;
-    if (!text)
-        return kd_no_memory(err);
+void print_json_text(const char *text) {
     for (const char *at = text; *at; at++) {
         if (is_c1_control(at, 2)) /* JSON does not have to escape these */
             printf("\\u%04x", (unsigned char)*++at);
@@ -75,6 +72,13 @@ int print_json(const json_t *json, kd_error *err) {
             putchar(*at);
     }
     putchar('\n');
+}
+
+int print_json(const json_t *json, kd_error *err) {
+    KD_AUTO_FREE char *text = json ? json_dumps(json, JSON_COMPACT | JSON_REAL_PRECISION(15)) : NULL;
+    if (!text)
+        return kd_no_memory(err);
+    print_json_text(text);
     return flush_output(err);
 }
 
@@ -102,6 +106,14 @@ void print_failure(const invocation *call, const kd_error *failure) {
 
 int flush_output(kd_error *err) {
     return fflush(stdout) != 0 || ferror(stdout) ? kd_fail(err, -EIO, "cannot write the output: %m") : 0;
+}
+
+duration_words format_moment(int64_t unix_time) {
+    duration_words words = {""};
+    struct tm local;
+    if (localtime_r(&(time_t){unix_time}, &local))
+        strftime(words.text, sizeof words.text, "%F %R", &local);
+    return words;
 }
 
 duration_words format_duration(double seconds) {

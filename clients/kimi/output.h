@@ -20,6 +20,8 @@ void print_styled(FILE *stream, style look, const char *format, ...) __attribute
 
 /* One line of JSON on standard output. */
 int print_json(const json_t *json, kd_error *err);
+/* The same for JSON that is text already. It does not flush. */
+void print_json_text(const char *text);
 /* The same for a reply, less its `id` and `type`. */
 int print_reply(const kimi_reply *reply, kd_error *err);
 /* On standard error; with --json also on standard output. */
@@ -41,3 +43,5 @@ typedef struct duration_words {
 
 /* "42 s", "3 min 5 s", "2 h 10 min", "3 d 4 h". As an argument: format_duration(s).text */
 duration_words format_duration(double seconds);
+/* "2026-01-31 18:05", in local time. */
+duration_words format_moment(int64_t unix_time);

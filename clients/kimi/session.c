@@ -1,6 +1,5 @@
 #include <inttypes.h>
 #include <string.h>
-#include <time.h>
 
 #include "base/size_text.h"
 #include "clients/kimi/conversation.h"
@@ -11,10 +10,6 @@
 #define EXPORT_FORMAT "kimid-session"
 #define EXPORT_VERSION 1
 #define MOST_EXPORT_BYTES KD_GIB
-
-static long long number_member(const json_t *object, const char *key) {
-    return (long long)json_number_value(json_object_get(object, key));
-}
 
 static int print_state(const invocation *call, const kimi_reply *state, kd_error *err) {
     if (call->json)
@@ -28,13 +23,10 @@ static int print_state(const invocation *call, const kimi_reply *state, kd_error
 /* list */
 
 static void print_row(const json_t *session) {
-    char updated[32] = "";
-    struct tm local;
-    if (localtime_r(&(time_t){number_member(session, "updated")}, &local))
-        strftime(updated, sizeof updated, "%F %R", &local);
     print_styled(stdout, PLAIN, "%s  %5lld  %7lld  %9s  %s  %s\n", text_member(session, "session"),
                  number_member(session, "turn_count"), number_member(session, "length"),
-                 kd_size_format(number_member(session, "bytes")).text, updated, text_member(session, "name"));
+                 kd_size_format(number_member(session, "bytes")).text,
+                 format_moment(number_member(session, "updated")).text, text_member(session, "name"));
 }
 
 static int run_list(const invocation *call, kd_error *err) {

@@ -1,0 +1,94 @@
+/* job_submit.c - sends a file in pieces, so its size does not matter. Each request is harmless to repeat. */
+#include <inttypes.h>
+#include <math.h>
+#include <string.h>
+#include <sys/random.h>
+#include <sys/stat.h>
+
+#include "clients/kimi/input.h"
+#include "clients/kimi/job.h"
+#include "clients/kimi/output.h"
+
+#define PIECE_BYTES KD_MIB
+
+KD_DEFINE_AUTO(FILE, fclose)
+
+static int create_job(const invocation *call, const char *path, kimi_reply **out, kd_error *err) {
+    KD_AUTO(kimi_request) *request = kimi_request_new("job.create");
+    uint64_t random;
+    if (getrandom(&random, sizeof random, 0) < 0)
+        return kd_fail(err, -EIO, "cannot get a random number: %m");
+    char key[32];
+    snprintf(key, sizeof key, "%016" PRIx64, random);
+    kimi_set_text(request, "key", key);
+    json_auto_t *name = json_string(basename(input_name(path))); /* NULL unless it is UTF-8 */
+    kimi_set_text(request, "name", json_string_value(name));
+    apply_options(call, request);
+    const given_option *priority = find_option(call, "priority");
+    if (priority && (priority->number != round(priority->number) || fabs(priority->number) > INT32_MAX))
+        return kd_fail(err, -EINVAL, "--priority must be a whole number from -100 to 100");
+    kimi_set_int(request, "priority", priority ? lround(priority->number) : 0);
+    return call_patiently(call, request, out, err);
+}
+
+static int send_file(const invocation *call, const char *job, FILE *file, size_t piece_bytes, kd_error *err) {
+    KD_AUTO(kimi_request) *request = job_request("job.append", job);
+    KD_CLEANUP(progress_clear) progress_bar bar = {0};
+    KD_AUTO_FREE char *piece = malloc(piece_bytes);
+    if (!piece)
+        return kd_no_memory(err);
+    struct stat status = {0};
+    fstat(fileno(file), &status);
+    for (size_t offset = 0; !feof(file);) {
+        size_t size = fread(piece, 1, piece_bytes, file);
+        if (ferror(file))
+            return kd_fail(err, -EINVAL, "%m");
+        kimi_set_uint(request, "offset", offset);
+        kimi_set_bytes(request, "data", piece, size);
+        KD_TRY(call_patiently(call, request, NULL, err));
+        offset += size;
+        progress_show(&bar, "Submitting", (double)offset, (double)status.st_size);
+    }
+    return 0;
+}
+
+/* Gives the sealed job. One that is refused leaves nothing behind. */
+static int upload(const invocation *call, const char *path, kimi_reply **out, kd_error *err) {
+    KD_AUTO(FILE) *file = strcmp(path, "-") == 0 ? fdopen(dup(STDIN_FILENO), "r") : fopen(path, "re");
+    if (!file) /* not its own errno, which might read as the daemon's "no permission" */
+        return kd_fail(err, errno == ENOENT ? -ENOENT : -EINVAL, "%s: %m", input_name(path));
+    KD_AUTO(kimi_reply) *hello = NULL;
+    KD_AUTO(kimi_reply) *created = NULL;
+    KD_TRY(wait_until_ready(call, &hello, err));
+    KD_TRY(create_job(call, path, &created, err));
+    const char *job = kimi_get_text(created, "job");
+    KD_AUTO(kimi_request) *seal = job_request("job.seal", job);
+    int r = send_file(call, job, file, kd_min(PIECE_BYTES, kimi_get_int(hello, "limits.frame_bytes") / 2), err);
+    if (r >= 0)
+        r = call_patiently(call, seal, out, err);
+    if (r >= 0)
+        return 0;
+    KD_AUTO(kimi_request) *discard = job_request("job.delete", job);
+    call_daemon(call, discard, NULL, NULL);
+    return kd_fail(err, r, "%s: %s", input_name(path), err->message);
+}
+
+int job_submit(const invocation *call, kd_error *err) {
+    KD_AUTO(kimi_reply) *sealed = NULL;
+    KD_TRY(upload(call, call->operands[0], &sealed, err));
+    const char *job = kimi_get_text(sealed, "job");
+    int64_t bad = kimi_get_int(sealed, "failed");
+    if (bad > 0)
+        print_note("%" PRId64 " of %" PRId64 " lines cannot run; their results say why.", bad,
+                   kimi_get_int(sealed, "total"));
+    if (!find_option(call, "wait")) {
+        if (call->json)
+            return print_reply(sealed, err);
+        print_styled(stdout, PLAIN, "%s\n", job);
+        return 0;
+    }
+    print_note("Submitted as %s, which goes on if you leave.", job);
+    json_auto_t *last = NULL;
+    KD_TRY(job_follow(call, job, &last, err));
+    return job_print_results(call, job, err);
+}
