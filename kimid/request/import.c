@@ -85,7 +85,10 @@ static int add_turn(import *in, kd_error *err) {
     kd_json *message;
     if (log->entry_count == 0 || log->entries[0].kind != ENTRY_PREAMBLE)
         return kd_fail(err, -EINVAL, "the page has a turn, but the session has no preamble");
-    KD_TRY(read_object(in, take(&in->messages), "messages", &message, err));
+    const ipc_value *given = take(&in->messages);
+    KD_TRY(read_object(in, given, "messages", &message, err));
+    KD_TRY(ipc_require(given, "role", err));
+    KD_TRY(ipc_get_text(given, "role", &(ipc_bytes){0}, err));
     KD_TRY(log_begin(log, ENTRY_TURN, err));
     KD_TRY(ipc_get_bool(span, "open", &log_edit_last(log)->open, err));
     KD_TRY(add_tokens(in, span, message, err));

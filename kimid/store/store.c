@@ -119,9 +119,6 @@ int store_transact_uncapped(store *s, store_change *change, void *context, kd_er
         r = sql_run(s, err, "COMMIT");
     if (!sqlite3_get_autocommit(s->db))
         sql_run(s, NULL, "ROLLBACK");
-    /* On a full disk, emptying the write-ahead log makes room for the deletion that will free more. */
-    if (r == -ENOSPC)
-        sqlite3_wal_checkpoint_v2(s->db, NULL, SQLITE_CHECKPOINT_RESTART, NULL, NULL);
     count_totals(s, NULL);
     return r;
 }

@@ -294,6 +294,7 @@ def test_a_page_that_does_not_add_up_is_refused(client):
         {"tokens": [789] * page["length"]},
         {"messages": page["messages"][:1]},
         {"messages": [1, 2]},
+        {"messages": [user("a"), assistant("b", role=None)]},
         {"turns": page["turns"][::-1]},
         {"turns": [{"start": page["turns"][0]["start"]}]},
         {"extras": []},
