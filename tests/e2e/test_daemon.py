@@ -109,12 +109,22 @@ def test_it_stops_while_loading(loading):
     assert client.failure(waiting).code == "cancelled"
 
 
+def stall(daemon, watcher):
+    """A client whose generation is held, since it does not read the large replies that it has asked for."""
+    stalled, session = daemon.client(rcvhwm=1), watcher.create()
+    watcher.call("session.append", session=session, tokens=bytes(400_000))
+    generation = stalled.send("generate", **ENDLESS)
+    stalled.wait_for_event(generation, "tokens")
+    pages = [stalled.send("session.get", session=session) for _ in range(100)]
+    wait_until(lambda: watcher.call("status")["engine"]["held"])
+    return stalled, generation, pages
+
+
 @pytest.mark.threads
 def test_stopping_ends_each_request_even_of_a_stalled_reader(new_daemon):
-    daemon = new_daemon("tiny-linear", saved_state_size=0).start()
-    client, stalled = daemon.client(), daemon.client(rcvhwm=1)
-    stalled.send("eval", tokens=random_ids(1, 3000), rows="all")
-    wait_until(lambda: client.call("status")["engine"]["held"])
+    daemon = new_daemon().start()
+    client = daemon.client()
+    stall(daemon, client)
     running = client.send("generate", **ENDLESS)
     client.wait_for_event(running, "tokens")
     daemon.process.send_signal(signal.SIGINT)
@@ -175,27 +185,28 @@ def test_cancel_reaches_only_this_connections_request(connect):
 
 @pytest.mark.threads
 def test_a_stalled_reader_stalls_only_itself_in_bounded_memory(new_daemon):
-    daemon = new_daemon("tiny-linear").start()
-    client, stalled = daemon.client(), daemon.client(rcvhwm=1)
-    number = stalled.send("eval", tokens=random_ids(1, 3000), rows="all")  # 12 MiB of rows
-    wait_until(lambda: client.call("status")["engine"]["held"])
-    assert len(ids(client.call("generate", tokens=[1], max_tokens=20, ignore_eos=True)["tokens"])) == 20
-    assert client.call("status")["server"]["request_bytes"] < 5 << 20
-    assert [p for event in stalled.wait(number)["events"] for p in event["positions"]] == list(range(3000))
-
-
-@pytest.mark.threads
-def test_large_replies_are_not_made_for_a_client_that_does_not_read(new_daemon):
     daemon = new_daemon().start()
-    client, stalled = daemon.client(), daemon.client(rcvhwm=1)
-    session = client.create()
-    client.call("session.append", session=session, tokens=bytes(400_000))
-    numbers = [stalled.send("session.get", session=session) for _ in range(100)]
-    wait_until(lambda: client.call("status")["server"]["request_bytes"] > 2 << 20)
-    for _ in range(100):  # the store's thread takes turns between the two
+    client = daemon.client()
+    stalled, generation, pages = stall(daemon, client)
+    assert len(ids(client.call("generate", tokens=[1], max_tokens=20, ignore_eos=True)["tokens"])) == 20
+    for _ in pages:  # the store's thread takes turns between the two
         client.call("session.list")
     assert client.call("status")["server"]["request_bytes"] < 4 << 20
-    assert all(stalled.wait(number)["length"] == 100_000 for number in numbers)
+
+    assert all(stalled.wait(number)["length"] == 100_000 for number in pages)
+    assert stalled.receive()["id"] == generation
+    stalled.send("cancel", target=generation, keep=True)
+    cancelled = stalled.failure(generation).reply
+    assert b"".join(event.get("tokens", b"") for event in cancelled["events"]) == cancelled["tokens"]
+
+
+def test_rows_wait_for_their_reader(new_daemon):
+    daemon = new_daemon("tiny-linear", saved_state_size=0).start()
+    client, stalled = daemon.client(), daemon.client(rcvhwm=1)
+    number = stalled.send("eval", tokens=random_ids(1, 3000), rows="all")  # 12 MiB
+    wait_until(lambda: client.call("status")["engine"]["held"])
+    assert client.call("status")["server"]["request_bytes"] < 5 << 20
+    assert [p for event in stalled.wait(number)["events"] for p in event["positions"]] == list(range(3000))
 
 
 @pytest.mark.parametrize("limit", [{"max_requests": 2}, {"max_queue": 2}, {"request_memory": "30K"}])

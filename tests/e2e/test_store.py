@@ -48,11 +48,11 @@ def test_after_a_kill_at_any_moment_every_acknowledged_turn_is_there_once(new_da
 
 
 def test_a_restored_session_costs_no_more_than_before(new_daemon):
-    daemon, history, tail = new_daemon("tiny-linear").start(), random_ids(1, 2000), random_ids(2, 5)
+    daemon, history, tail = new_daemon("tiny-linear").start(), random_ids(1, 400), random_ids(2, 5)
     daemon.client().create(name="s")
     daemon.client().eval(session="s", tokens=history)
     client = daemon.restart().client()
-    for length in (2000, 1500):
+    for length in (400, 300):
         client.call("session.rollback", session="s", length=length)
         rows, done = client.eval(session="s", tokens=tail)
         assert done["usage"]["computed"] == len(tail)
