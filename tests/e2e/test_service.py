@@ -170,3 +170,24 @@ def test_a_network_socket_is_refused(unit):
         unit.start(unit.main, unbound)
     assert unit.wait_for_exit() == 1
     assert unit.daemon.log().startswith("<3>cannot use inherited descriptor 4")
+
+
+def test_a_job_resumes_without_a_client_and_holds_off_the_idle_exit(unit):
+    def job(*arguments, **options):
+        command = [KIMI, "--socket", unit.daemon.socket, "job", *arguments]
+        return subprocess.run(command, capture_output=True, text=True, check=True, timeout=PATIENCE, **options).stdout
+
+    unit.start(job_width=1)
+    assert unit.hears("READY=1")
+    with frozen(unit.daemon, "kimid-engine"):
+        name = job("submit", "-", input='{"prompt": "Once", "max_tokens": 32}\n' * 16).strip()
+        unit.daemon.process.terminate()
+        assert unit.hears("STOPPING=1")
+    assert unit.wait_for_exit() == 0
+
+    unit.start(idle_exit=0.001, watchdog=0.02)
+    assert unit.wait_for_exit() == 0
+
+    unit.start(idle_exit=0)
+    assert len(job("results", name).splitlines()) == 16
+    unit.stop()
