@@ -40,14 +40,12 @@ static int in_use(const char *path, kd_error *err) {
 }
 
 /* The lock file stays behind: removing it would let two daemons lock two files of one name. */
-static int take_lock(const char *path, kd_error *err) {
-    sibling name = sibling_of(path, LOCK_SUFFIX);
-    KD_AUTO_CLOSE int fd = open(name.path, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0600);
-    if (fd < 0 || flock(fd, LOCK_EX | LOCK_NB) < 0)
-        return errno == EWOULDBLOCK ? in_use(path, err) : kd_fail_errno(err, "%s", name.path);
-    int taken = fd;
-    fd = -1;
-    return taken;
+static int take_lock(listeners *l, kd_error *err) {
+    sibling name = sibling_of(l->path, LOCK_SUFFIX);
+    l->lock = open(name.path, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0600);
+    if (l->lock >= 0 && flock(l->lock, LOCK_EX | LOCK_NB) == 0)
+        return 0;
+    return errno == EWOULDBLOCK ? in_use(l->path, err) : kd_fail_errno(err, "%s", name.path);
 }
 
 static int remove_stale(const char *path, int type, kd_error *err) {
@@ -98,7 +96,7 @@ int listeners_open(const char *path, const char *group, listeners **out, kd_erro
     struct sockaddr_un address;
     KD_TRY(ipc_socket_address(l->path, &address, err));
     KD_TRY(make_folder(l->path, !path, err));
-    KD_TRY(l->lock = take_lock(l->path, err));
+    KD_TRY(take_lock(l, err));
     KD_TRY(listen_at_both(l, members ? members->gr_gid : NO_GROUP, err));
     *out = KD_MOVE(l);
     return 0;
