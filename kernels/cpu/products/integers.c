@@ -9,9 +9,9 @@
 
 /* A segment of a strip, as it lies in memory. */
 typedef struct source {
+    vbytes levels;
     const void *panels[KN_STRIP_ROWS / KN_PANEL_ROWS]; /* packed: their first blocks */
     const kn_mxfp4_segment *mxfp4;
-    vbytes levels;
     size_t blocks;
 } source;
 

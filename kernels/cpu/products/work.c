@@ -162,7 +162,7 @@ typedef struct tasks {
     size_t count;
     kn_task_fn run;
     const void *job;
-    _Alignas(KN_CACHE_LINE) atomic_size_t unclaimed;
+    atomic_size_t unclaimed;
 } tasks;
 
 static size_t run_length(const kn_cpu *cpu, size_t left) {
