@@ -68,15 +68,10 @@ static size_t turn_of(const transcript *t, size_t number) {
     return turn;
 }
 
-/* Fails if another program has written since the transcript was read. */
-static int keep_turns(chat *c, const transcript *t, size_t turns, size_t questions, kd_error *err) {
-    KD_AUTO(kimi_request) *request = session_request("session.rollback", session_of(c));
-    kimi_set_uint(request, "turns", turns);
+/* The cut is committed with the new answer or not at all, and not if another program has written since `t` was read. */
+static void answer_after(kimi_request *request, const transcript *t, size_t turns) {
+    kimi_set_uint(request, "keep_turns", turns);
     kimi_set_int(request, "if_revision", t->revision);
-    KD_TRY(call_daemon(c->call, request, NULL, err));
-    c->turns = turns;
-    c->questions = questions;
-    return 0;
 }
 
 static void drop_if_temporary(const chat *c) {
@@ -88,45 +83,46 @@ static void drop_if_temporary(const chat *c) {
 
 /* Messages and answers */
 
-static int answer(chat *c, kimi_request *request, bool has_question, kd_error *err) {
+/* `number` is that of the user's message in the request, or 0 if it has none. */
+static int answer(chat *c, kimi_request *request, size_t number, kd_error *err) {
     KD_AUTO(kimi_reply) *last = NULL;
     kimi_set_text(request, "session", session_of(c));
     KD_TRY(show_answer(c->call, request, true, &last, err));
     bool is_kept = kimi_get(last, "turn_count");
     if (is_kept) {
         c->turns = (size_t)kimi_get_int(last, "turn_count");
-        c->questions += has_question;
+        c->questions = number ?: c->questions;
     }
     if (c->call->json)
         return 0;
     print_usage(last);
     if (!is_kept)
-        print_note("Stopped before the answer began.%s", has_question ? " The message was not kept." : "");
+        print_note("Stopped before the answer began.%s", number ? " The message was not kept." : "");
     else if (kimi_reply_code(last) < 0 || was_cut_short(last))
         print_note("%s; /continue goes on.", was_cut_short(last) ? "Cut at the limit of tokens" : "Stopped");
     return 0;
 }
 
-static kimi_request *start_message(const chat *c) {
+static kimi_request *start_message(const chat *c, size_t earlier_turns) {
     kimi_request *request = kimi_request_new("generate");
-    if (c->turns == 0 && find_option(c->call, "system"))
+    if (earlier_turns == 0 && find_option(c->call, "system"))
         kimi_add_message(request, "system", option_text(c->call, "system"));
     kimi_add_message(request, "user", NULL);
     return request;
 }
 
-static int send_message(chat *c, kimi_request *request, bool has_images, const char *text, kd_error *err) {
+static void end_message(kimi_request *request, bool has_images, const char *text) {
     if (has_images)
         kimi_add_text(request, text, strlen(text));
     else
         kimi_set_text(request, "messages[-1].content", text);
-    return answer(c, request, true, err);
 }
 
 static int say(chat *c, const char *text, kd_error *err) {
     bool has_images = c->next;
-    KD_AUTO(kimi_request) *request = has_images ? KD_MOVE(c->next) : start_message(c);
-    return send_message(c, request, has_images, text, err);
+    KD_AUTO(kimi_request) *request = has_images ? KD_MOVE(c->next) : start_message(c, c->turns);
+    end_message(request, has_images, text);
+    return answer(c, request, c->questions + 1, err);
 }
 
 static int read_message(chat *c, size_t number, const char *draft, kd_buffer *out, kd_error *err) {
@@ -163,8 +159,13 @@ static int undo(chat *c, const char *rest, kd_error *err) {
     }
     KD_AUTO_TRANSCRIPT t = {0};
     KD_TRY(read_questions(c, false, &t, err));
-    KD_TRY(keep_turns(c, &t, turn_of(&t, c->questions), c->questions - 1, err));
-    print_note("Removed message %zu and its answer.", c->questions + 1);
+    KD_AUTO(kimi_request) *request = session_request("session.rollback", session_of(c));
+    size_t turns = turn_of(&t, c->questions);
+    kimi_set_uint(request, "turns", turns);
+    kimi_set_int(request, "if_revision", t.revision);
+    KD_TRY(call_daemon(c->call, request, NULL, err));
+    c->turns = turns;
+    print_note("Removed message %zu and its answer.", c->questions--);
     return 0;
 }
 
@@ -173,8 +174,8 @@ static int retry(chat *c, const char *rest, kd_error *err) {
     KD_AUTO_TRANSCRIPT t = {0};
     KD_AUTO(kimi_request) *request = kimi_request_new("generate");
     KD_TRY(read_questions(c, false, &t, err));
-    KD_TRY(keep_turns(c, &t, turn_of(&t, c->questions) + 1, c->questions, err));
-    return answer(c, request, false, err);
+    answer_after(request, &t, turn_of(&t, c->questions) + 1);
+    return answer(c, request, 0, err);
 }
 
 static int go_on(chat *c, const char *rest, kd_error *err) {
@@ -182,7 +183,7 @@ static int go_on(chat *c, const char *rest, kd_error *err) {
     KD_AUTO_TRANSCRIPT t = {0};
     KD_AUTO(kimi_request) *request = kimi_request_new("generate");
     KD_TRY(read_questions(c, false, &t, err));
-    return answer(c, request, false, err);
+    return answer(c, request, 0, err);
 }
 
 /* Parts a message into its text and the rest, which is its images. */
@@ -219,10 +220,11 @@ static int edit(chat *c, const char *rest, kd_error *err) {
         print_note("Nothing was changed.");
         return 0;
     }
-    KD_TRY(keep_turns(c, &t, turn_of(&t, number), number - 1, err));
-    KD_AUTO(kimi_request) *request = start_message(c);
+    KD_AUTO(kimi_request) *request = start_message(c, turn_of(&t, number));
     KD_TRY(set_from_json(request, "messages[-1].content", images, err));
-    return send_message(c, request, json_array_size(images) > 0, new_text.data, err);
+    end_message(request, json_array_size(images) > 0, new_text.data);
+    answer_after(request, &t, turn_of(&t, number));
+    return answer(c, request, number, err);
 }
 
 static int branch(chat *c, const char *name, kd_error *err) {
@@ -266,7 +268,7 @@ static int add_image(chat *c, const char *typed, kd_error *err) {
         return kd_fail(err, -EINVAL, "/image takes the path of a file");
     KD_TRY(read_input(path.data, MOST_IMAGE_BYTES, &file, err));
     if (!c->next)
-        c->next = start_message(c);
+        c->next = start_message(c, c->turns);
     kimi_add_image(c->next, file.data, file.size);
     print_note("%s (%s) goes with your next message.", path.data, kd_size_format(file.size).text);
     return 0;

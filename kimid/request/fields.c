@@ -34,6 +34,7 @@ static const field FIELDS[] = {
     {AT(name), FIELDS_NAME, .type = LABEL},
     {AT(length), FIELDS_CUT, COUNT, .most = ANY_COUNT},
     {AT(turns), FIELDS_CUT, COUNT, .most = ANY_COUNT},
+    {"keep_turns", offsetof(request_fields, turns), FIELDS_GENERATE, COUNT, .most = ANY_COUNT, .needs = "session"},
     {AT(cursor), FIELDS_CURSOR, COUNT, .most = ANY_COUNT},
     {AT(image_data), FIELDS_GET, .type = SWITCH},
     {AT(page), FIELDS_IMPORT, .type = VALUE},

@@ -102,6 +102,20 @@ static int recall(request *r, const session_info *session, kd_error *err) {
 
 /* Writing */
 
+static int cut(request *r, kd_error *err) {
+    const request_fields *f = &r->fields;
+    if (f->length != FIELD_UNSET && f->turns != FIELD_UNSET)
+        return kd_fail(err, -EINVAL, "give `length` or `turns`, not both");
+    if (f->length == FIELD_UNSET && f->turns == FIELD_UNSET)
+        return 0;
+    size_t length = f->length;
+    if (f->turns != FIELD_UNSET)
+        KD_TRY(log_length_of_turns(&r->log, f->turns, &length, err));
+    KD_TRY(log_cut(&r->log, length, err));
+    bool inside_turn = r->log.stored_entries < r->log.entry_count && log_is_open(&r->log);
+    return inside_turn ? turn_reread_last(r, err) : 0;
+}
+
 int session_open(request *r, kd_error *err) {
     bool evaluates = r->op->groups & FIELDS_EVAL;
     KD_TRY(find(r, err));
@@ -112,7 +126,8 @@ int session_open(request *r, kd_error *err) {
     if (outcome != STEP_NEXT)
         return outcome;
     KD_TRY(check_revision(r, err));
-    return read_log(r, err);
+    KD_TRY(read_log(r, err));
+    return cut(r, err);
 }
 
 static int write_revision(request *r, uint64_t revision, kd_error *err) {
@@ -148,22 +163,10 @@ int session_create(request *r, kd_error *err) {
     return STEP_DONE;
 }
 
-static int cut(request *r, kd_error *err) {
-    const request_fields *f = &r->fields;
-    if (f->length != FIELD_UNSET && f->turns != FIELD_UNSET)
-        return kd_fail(err, -EINVAL, "give `length` or `turns`, not both");
-    size_t length = f->length != FIELD_UNSET ? f->length : r->log.length;
-    if (f->turns != FIELD_UNSET)
-        KD_TRY(log_length_of_turns(&r->log, f->turns, &length, err));
-    KD_TRY(log_cut(&r->log, length, err));
-    bool inside_turn = r->log.stored_entries < r->log.entry_count && log_is_open(&r->log);
-    return inside_turn ? turn_reread_last(r, err) : 0;
-}
-
 int session_rollback(request *r, kd_error *err) {
     if (r->fields.length == FIELD_UNSET && r->fields.turns == FIELD_UNSET)
         return kd_fail(err, -EINVAL, "say how much to keep, with `length` or `turns`");
-    return cut(r, err);
+    return STEP_NEXT; /* session_open has made the cut */
 }
 
 int session_fork(request *r, kd_error *err) {

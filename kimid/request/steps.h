@@ -158,7 +158,7 @@ void writers_leave(request *r);
 void writers_cancel(service *s, const session_info *session, const char *why);
 
 /* session.c */
-/* Finds the session and reads its log. A repeated key ends the request here, with the first result. */
+/* Finds the session, and reads as much of its log as the request keeps. A repeated key ends the request here. */
 int session_open(request *r, kd_error *err);
 int session_commit(request *r, kd_error *err);
 int session_create(request *r, kd_error *err);

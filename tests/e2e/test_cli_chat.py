@@ -59,6 +59,14 @@ def test_a_script_stops_at_its_first_failure(kimi):
     assert kimi.contents("script") == ["one"]
 
 
+@pytest.mark.parametrize("line", ["/edit 1 uno", "/retry"])
+def test_an_edit_or_retry_that_fails_loses_nothing(kimi, line):
+    chat(kimi, line, "one", "two")
+    before = kimi.json("session", "show", line)
+    assert "top_p" in kimi.failure("chat", *GREEDY, "--top-p", 7, "--session", line, stdin=line.encode())
+    assert kimi.json("session", "show", line) == before
+
+
 def test_a_paste_is_one_message_and_an_edit_starts_from_it(kimi):
     with kimi.terminal("chat", *GREEDY, "-s", "paste") as terminal:
         terminal.expect_prompt(1)

@@ -124,6 +124,16 @@ def test_a_cut_turn_shows_what_is_left_of_it(connect, model):
         assert {"", message["content"]} < seen
 
 
+def test_keep_turns_cuts_and_answers_in_one_commit(client):
+    session, options = client.create(), {"max_tokens": 5, "seed": 1}
+    client.call("session.append", session=session, messages=[user("a"), assistant("b"), user("c"), assistant("d")])
+    assert client.refusal("generate", session=session, keep_turns=5, **options).code == "invalid"
+    assert client.refusal("generate", keep_turns=0, tokens=[1], **options).code == "invalid"
+    done = client.call("generate", session=session, keep_turns=2, messages=[user("e")], **options)
+    prompt = rendered(client, [user("a"), assistant("b"), user("e")], add_generation_prompt=True)
+    assert client.get(session)["tokens"] == prompt + ids(done["tokens"]) and done["revision"] == 2
+
+
 def test_notices_are_not_history(client):
     session = client.create()
     notices = {"tool_choice": "required", "response_format": '{"type": "json_object"}'}
