@@ -1,6 +1,7 @@
 /* import.c - session.import: adds a page of session.get to a log, token for token. Nothing in a page is trusted. */
 #include "kimid/request/bridge.h"
 #include "kimid/request/steps.h"
+#include "kimid/text/chat.h"
 
 /* The parts of a page that are still to be added. */
 typedef struct import {
@@ -79,16 +80,23 @@ static int read_object(import *in, const ipc_value *value, const char *what, kd_
     return bridge_to_json(&in->doc, value, what, out, err);
 }
 
+/* A turn that could not be rendered would fail each later request that looks back at it. */
+static int check_role(const import *in, const kd_json *message, kd_error *err) {
+    const kd_json *role = kd_json_get(message, "role");
+    if (kd_json_is(role, KD_JSON_STRING) && chat_knows_role(in->request->service->tokenizer, role->text))
+        return 0;
+    return kd_fail(err, -EINVAL, "the page's message at position %zu has no `role` that this model knows",
+                   in->request->log.length);
+}
+
 static int add_turn(import *in, kd_error *err) {
     session_log *log = &in->request->log;
     const ipc_value *span = take(&in->turns);
     kd_json *message;
     if (log->entry_count == 0 || log->entries[0].kind != ENTRY_PREAMBLE)
         return kd_fail(err, -EINVAL, "the page has a turn, but the session has no preamble");
-    const ipc_value *given = take(&in->messages);
-    KD_TRY(read_object(in, given, "messages", &message, err));
-    KD_TRY(ipc_require(given, "role", err));
-    KD_TRY(ipc_get_text(given, "role", &(ipc_bytes){0}, err));
+    KD_TRY(read_object(in, take(&in->messages), "messages", &message, err));
+    KD_TRY(check_role(in, message, err));
     KD_TRY(log_begin(log, ENTRY_TURN, err));
     KD_TRY(ipc_get_bool(span, "open", &log_edit_last(log)->open, err));
     KD_TRY(add_tokens(in, span, message, err));

@@ -138,6 +138,13 @@ void chat_prompt_release(chat_prompt *prompt) {
     *prompt = (chat_prompt){0};
 }
 
+bool chat_knows_role(const tokenizer *t, kd_slice role) {
+    if (t->format != CHAT_K3)
+        return role.size > 0;
+    return kd_slice_is(role, "system") || kd_slice_is(role, "user") || kd_slice_is(role, "assistant") ||
+           kd_slice_is(role, "tool");
+}
+
 int chat_close_turn(const tokenizer *t, const uint32_t *turn, size_t length, token_list *out, kd_error *err) {
     if (!length || tokenizer_is_stop(t, turn[length - 1]))
         return 0;

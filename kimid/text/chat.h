@@ -51,6 +51,8 @@ int chat_render(const tokenizer *t, const chat_request *request, chat_prompt *ou
 void chat_prompt_release(chat_prompt *prompt);
 #define KD_AUTO_PROMPT KD_CLEANUP(chat_prompt_release) chat_prompt
 
+bool chat_knows_role(const tokenizer *t, kd_slice role);
+
 /* Appends the ids that end a turn of any role, given its ids from the first to wherever a cut, the token limit or a
  * stop string left it. A turn that is empty or ends in a stop token needs none. `turn` may point into `out`. */
 int chat_close_turn(const tokenizer *t, const uint32_t *turn, size_t length, token_list *out, kd_error *err);

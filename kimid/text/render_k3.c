@@ -221,7 +221,7 @@ static void whole_message(renderer *r, const kd_json *message, const tool_call *
     }
     if (kd_slice_is(role, "tool"))
         open_result(r, message, answered);
-    else if (kd_slice_is(role, "system") || kd_slice_is(role, "user") || kd_slice_is(role, "assistant"))
+    else if (chat_knows_role(r->t, role))
         open_message(r, role.data, message);
     else
         render_fail(r, -EINVAL, "role: expected system, user, assistant or tool, found \"%s\"", role.data);
