@@ -3,27 +3,45 @@
 #include "kimid/request/steps.h"
 #include "kimid/text/chat.h"
 
+/* An image of a turn that is rendered again. It keeps its size, and its file stays in the store. */
+typedef struct reopened_image {
+    const kd_json *part;
+    log_image image;
+} reopened_image;
+
 typedef struct rendering {
     request *request;
     kd_json_doc doc;
     chat_request chat;
-    const kd_json **added; /* the request's own messages */
-    kd_buffer images;      /* of log_image, in the order of their placeholders */
+    const kd_json **messages; /* the chat's, by index, and then NULL */
+    kd_buffer reopened;       /* of reopened_image */
+    kd_buffer images;         /* of log_image, in the order of their placeholders */
     size_t extra_positions;
     chat_prompt prompt;
 } rendering;
 
 static void rendering_release(rendering *g) {
     kd_json_doc_release(&g->doc);
-    free(g->added);
+    free(g->messages);
+    kd_buffer_release(&g->reopened);
     kd_buffer_release(&g->images);
     chat_prompt_release(&g->prompt);
+}
+
+static int find_or_measure(const rendering *g, const kd_json *part, log_image *out, kd_error *err) {
+    const reopened_image *known = (const reopened_image *)g->reopened.data;
+    for (size_t i = 0; i < g->reopened.size / sizeof *known; i++)
+        if (known[i].part == part) {
+            *out = known[i].image;
+            return 0;
+        }
+    return picture_measure(g->request, part, NULL, out, err);
 }
 
 static int measure_image(void *context, const kd_json *part, chat_image_size *size, kd_error *err) {
     rendering *g = context;
     log_image image;
-    KD_TRY(picture_measure(g->request, part, NULL, &image, err));
+    KD_TRY(find_or_measure(g, part, &image, err));
     kd_buffer_append(&g->images, &image, sizeof image);
     g->extra_positions += image.count - 1;
     *size = (chat_image_size){image.width, image.height};
@@ -134,8 +152,32 @@ static int add_earlier_messages(rendering *g, kd_json *all, kd_error *err) {
         kd_json *message;
         KD_TRY(turn_parse_message(&log->entries[i], &g->doc, &message, err));
         kd_json_append(all, message);
-        g->chat.first++;
     }
+    g->chat.first = g->chat.first_given = all->count;
+    return 0;
+}
+
+static bool is_result(const kd_json *message) {
+    return kd_json_is_text(kd_json_get(message, "role"), "tool");
+}
+
+static int reopen_last_turn(rendering *g, const kd_json *message, kd_error *err) {
+    session_log *log = &g->request->log;
+    size_t start = log_last(log)->start, next = log_first_image(log, start);
+    for (kd_json *part = turn_first_image(message); part && next < log->image_count; part = turn_next_image(part))
+        kd_buffer_append(&g->reopened, &(reopened_image){part, log->images[next++]}, sizeof(reopened_image));
+    g->chat.first--;
+    return g->reopened.failed ? kd_no_memory(err) : log_cut(log, start, err);
+}
+
+/* K3 tells which call a result answers by its place, so results that came earlier are sorted in with the new ones. */
+static int reopen_results(rendering *g, kd_error *err) {
+    const kd_json **messages = g->messages;
+    size_t *first = &g->chat.first;
+    if (tokenizer_format(g->request->service->tokenizer) != CHAT_K3)
+        return 0;
+    while (*first > 0 && is_result(messages[*first]) && is_result(messages[*first - 1]))
+        KD_TRY(reopen_last_turn(g, messages[*first - 1], err));
     return 0;
 }
 
@@ -143,17 +185,21 @@ static int read_messages(rendering *g, kd_error *err) {
     msgpack_object_array given = {0};
     KD_TRY(ipc_get_array(g->request->map, "messages", &given, err));
     kd_json *all = kd_json_new(&g->doc, KD_JSON_ARRAY);
-    g->chat.messages = all;
-    g->added = calloc(given.size + 1, sizeof *g->added);
-    if (!all || !g->added)
+    if (!all)
         return kd_no_memory(err);
+    g->chat.messages = all;
     if (involves_tools(given))
         KD_TRY(add_earlier_messages(g, all, err));
     for (size_t i = 0; i < given.size; i++) {
         kd_json *message;
         KD_TRY(bridge_to_json(&g->doc, &given.ptr[i], "messages", &message, err));
-        g->added[i] = kd_json_append(all, message);
+        kd_json_append(all, message);
     }
+    const kd_json **next = g->messages = calloc(all->count + 1, sizeof *g->messages);
+    if (!next)
+        return kd_no_memory(err);
+    KD_JSON_EACH (message, all)
+        *next++ = message;
     return 0;
 }
 
@@ -193,7 +239,7 @@ static int add_entries(rendering *g, kd_error *err) {
     for (size_t i = 0; i < p->turn_count; i++) {
         KD_TRY(add_entry(g, ENTRY_TURN, p->turns[i].start, p->turns[i].end, &images, err));
         if (g->request->writes)
-            KD_TRY(turn_set_message(log, g->added[p->turns[i].message - g->chat.first], err));
+            KD_TRY(turn_set_message(log, g->messages[p->turns[i].message], err));
     }
     if (p->history_end < p->reply_start)
         KD_TRY(add_entry(g, ENTRY_NOTICE, p->history_end, p->reply_start, &images, err));
@@ -212,6 +258,7 @@ int conversation_append(request *r, kd_error *err) {
     if (r->log.entry_count > 0)
         KD_TRY(restore_options(&g, err));
     KD_TRY(read_messages(&g, err));
+    KD_TRY(reopen_results(&g, err));
     KD_TRY(chat_render(r->service->tokenizer, &g.chat, &g.prompt, err));
     KD_TRY(input_check_length(r, g.prompt.tokens.count + g.extra_positions, err));
     return add_entries(&g, err);

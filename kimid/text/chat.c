@@ -23,8 +23,9 @@ static int check(const renderer *r, kd_error *err) {
 }
 
 static int check_message(const renderer *r, const entry *e, kd_error *err) {
-    if (r->failure.code && r->failure.code != -E2BIG)
-        return kd_fail(err, r->failure.code, "messages[%zu]: %s", e->index, r->failure.message);
+    size_t first = r->request->first_given;
+    if (r->failure.code && r->failure.code != -E2BIG && e->index >= first)
+        return kd_fail(err, r->failure.code, "messages[%zu]: %s", e->index - first, r->failure.message);
     return check(r, err);
 }
 

@@ -73,6 +73,11 @@ def test_images_stand_in_any_role_and_follow_reordered_results(client):
     assert np.array_equal(rows, client.cold(messages=messages))
     assert client.get(session)["messages"][:4] == messages
 
+    late = client.create(scope="late results")
+    client.call("session.append", scope="late results", session=late, messages=[*messages[:2], messages[3]])
+    assert np.array_equal(client.eval(scope="late results", session=late, messages=[messages[2]])[0], rows)
+    assert client.get(late, scope="late results")["messages"][:4] == messages
+
 
 @pytest.mark.threads
 def test_a_growing_chat_reuses_its_earlier_turns_and_images(new_daemon):

@@ -49,7 +49,9 @@ def test_a_chat_sent_in_pieces_is_the_chat_sent_whole(connect, model):
         [calling("x", "y")],
         [result("y"), result("x")],
         [assistant("Done.", reasoning_content="Both seen."), user("Again.")],
-        [calling("z"), result("z")],
+        [calling("u", "v", "w"), result("w")],
+        [result("u")],
+        [result("v"), user("Well?")],
     ]
     session = client.create()
     for index, piece in enumerate(pieces):
@@ -132,6 +134,13 @@ def test_keep_turns_cuts_and_answers_in_one_commit(client):
     done = client.call("generate", session=session, keep_turns=2, messages=[user("e")], **options)
     prompt = rendered(client, [user("a"), assistant("b"), user("e")], add_generation_prompt=True)
     assert client.get(session)["tokens"] == prompt + ids(done["tokens"]) and done["revision"] == 2
+
+
+def test_a_bad_message_is_named_by_its_place_in_the_request(client):
+    session = client.create()
+    client.call("session.append", session=session, messages=[user("a"), calling("x", "y"), result("y")])
+    refused = client.refusal("session.append", session=session, messages=[result("x"), {"content": "b"}])
+    assert refused.message == "messages[1]: the role is missing"
 
 
 def test_notices_are_not_history(client):
