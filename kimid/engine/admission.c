@@ -64,8 +64,9 @@ static int positions_to_reserve(engine *e, task *t, size_t *out, kd_error *err) 
     size_t least = sequence_bytes(c, s->length, s->largest_image);
     if (least > c->limit)
         return kd_fail(err, -E2BIG,
-                       "%zu positions, %zu of them in the largest image, need %s, and the limit (state-memory) is %s",
-                       s->length, s->largest_image, kd_size_format(least).text, kd_size_format(c->limit).text);
+                       "%zu positions, %zu of them in the largest image, need %s, and the limit (state-memory) is %s%s",
+                       s->length, s->largest_image, kd_size_format(least).text, kd_size_format(c->limit).text,
+                       s->largest_image ? "; " ENGINE_IMAGE_ADVICE : "");
     size_t positions = s->length + kd_min(t->request.max_tokens - t->usage.generated, RESERVED_OUTPUT);
     *out = sequence_bytes(c, positions, s->largest_image) <= c->limit ? positions : s->length;
     return 0;

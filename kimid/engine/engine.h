@@ -46,6 +46,9 @@ typedef struct engine_image {
     const struct image_pixels *pixels; /* or NULL, until `need_pixels` asks */
 } engine_image;
 
+/* Ends the message of a refusal that smaller images would avoid. */
+#define ENGINE_IMAGE_ADVICE "shrink images with the daemon's --max-image-tokens or a request's max_image_tokens"
+
 /* What it points to is borrowed until `finished`. */
 typedef struct engine_task {
     uid_t uid;

@@ -51,7 +51,7 @@ static int add_image(import *in, const kd_json *part, kd_error *err) {
     request *r = in->request;
     log_image image;
     KD_TRY(picture_measure(r, part, &scaled, &image, err));
-    KD_TRY(input_check_length(r, image.count, err));
+    KD_TRY(input_check_length(r, image.count, false, err));
     return log_add_image(&r->log, image, r->service->config->image_placeholder, err);
 }
 
@@ -59,7 +59,7 @@ static int add_tokens(import *in, const ipc_value *span, const kd_json *message,
     request *r = in->request;
     size_t end;
     KD_TRY(read_size(span, "end", &end, err));
-    KD_TRY(input_check_length(r, end - kd_min(end, r->log.length), err));
+    KD_TRY(input_check_length(r, end - kd_min(end, r->log.length), false, err));
     kd_json *part = turn_first_image(message);
     while (r->log.length < end && in->next_token < in->tokens.count) {
         const uint32_t *id = &in->tokens.ids[in->next_token++];

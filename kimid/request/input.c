@@ -12,15 +12,15 @@ bool input_is_given(const request *r) {
     return r->fields.tokens || r->fields.text || r->fields.messages;
 }
 
-int input_check_length(const request *r, size_t added, kd_error *err) {
+int input_check_length(const request *r, size_t added, bool with_images, kd_error *err) {
     size_t length = kd_add_capped(r->log.length, added);
     if (!computes(r) && !r->fields.session)
         return length <= INPUT_MAX_TOKENS ? 0
                                           : kd_fail(err, -E2BIG, "the input has %zu positions, and the limit is %zu",
                                                     length, INPUT_MAX_TOKENS);
     if (length > r->service->context)
-        return kd_fail(err, -E2BIG, "the prompt has %zu positions, but the context holds %zu", length,
-                       r->service->context);
+        return kd_fail(err, -E2BIG, "the prompt has %zu positions, but the context holds %zu%s", length,
+                       r->service->context, with_images ? "; " ENGINE_IMAGE_ADVICE : "");
     return 0;
 }
 
@@ -83,13 +83,13 @@ static int append_tokens(request *r, kd_error *err) {
     if (placeholders != given.size)
         return kd_fail(err, -EINVAL, "`tokens` has %zu image placeholders, but `images` has %" PRIu32 " images",
                        placeholders, given.size);
-    KD_TRY(input_check_length(r, positions, err));
+    KD_TRY(input_check_length(r, positions, false, err));
 
     KD_AUTO_FREE log_image *images = calloc(given.size + 1, sizeof *images);
     if (!images)
         return kd_no_memory(err);
     KD_TRY(measure_images(r, given, images, &positions, err));
-    KD_TRY(input_check_length(r, positions, err));
+    KD_TRY(input_check_length(r, positions, given.size > 0, err));
     return append_raw(r, &tokens, images, err);
 }
 
@@ -98,7 +98,7 @@ static int append_text(request *r, kd_error *err) {
     KD_AUTO_TOKENS tokens = {0};
     KD_TRY(ipc_get_text(r->map, "text", &text, err));
     KD_TRY(tokenizer_encode(r->service->tokenizer, (kd_slice){text.data, text.size}, INPUT_MAX_TOKENS, &tokens, err));
-    KD_TRY(input_check_length(r, tokens.count, err));
+    KD_TRY(input_check_length(r, tokens.count, false, err));
     if (tokens.count == 0)
         return 0;
     KD_TRY(log_begin(&r->log, ENTRY_RAW, err));
@@ -122,7 +122,7 @@ int input_append(request *r, kd_error *err) {
     if (f->messages || (given == 0 && opens_a_turn(r)))
         return conversation_append(r, err);
     if (given == 0)
-        return input_check_length(r, 0, err);
+        return input_check_length(r, 0, false, err);
     if (f->tools || f->tool_choice || f->response_format)
         return kd_fail(err, -EINVAL, "`tools`, `tool_choice` and `response_format` go with `messages`");
     return f->tokens ? append_tokens(r, err) : append_text(r, err);

@@ -7,7 +7,7 @@ import zlib
 
 import numpy as np
 import pytest
-from harness import PLACEHOLDER, ids, image, user
+from harness import PLACEHOLDER, ids, image, make_checkpoint, user
 from PIL import Image
 
 
@@ -164,6 +164,19 @@ def test_a_bad_image_is_refused_and_never_logged(client, given, code, words):
         refused = client.refusal(op, session=session, messages=[user([given])])
         assert refused.code == code and words in refused.message
     assert client.get(session)["revision"] == 0
+
+
+@pytest.mark.parametrize(("size", "limit"), [((4032, 3024), "context"), ((1680, 1680), "state-memory")])
+def test_a_photo_that_does_not_fit_is_refused_with_the_cure(new_daemon, tmp_path, size, limit):
+    model = make_checkpoint("tiny-k3", tmp_path / "model")
+    (model / "preprocessor_config.json").unlink()
+    client = new_daemon(model, state_memory="20M").start().client()
+    file = io.BytesIO()
+    Image.new("RGB", size).save(file, "JPEG")
+    messages = [user([part(file.getvalue())])]
+    refused = client.refusal("eval", messages=messages)
+    assert refused.code == "too_large" and limit in refused.message and "--max-image-tokens" in refused.message
+    assert client.call("eval", messages=messages, max_image_tokens=16)["usage"]["prompt"] < 300
 
 
 def test_images_must_match_their_placeholders(client):
