@@ -1,5 +1,6 @@
 """A daemon to test against, and a client that knows nothing but docs/protocol.md."""
 
+import fcntl
 import itertools
 import os
 import shutil
@@ -7,6 +8,8 @@ import signal
 import subprocess
 import time
 from pathlib import Path
+from socket import AF_UNIX, SOCK_SEQPACKET, send_fds
+from socket import socket as Socket
 
 import msgpack
 import numpy as np
@@ -157,6 +160,25 @@ class Client:
         for key in ("messages", "turns", "extras", "images"):
             whole[key] = [item for page in pages for item in page[key]]
         return whole | {"tokens": ids(b"".join(page["tokens"] for page in pages))}
+
+
+class SideConnection(Socket):
+    """The side socket of docs/shared-memory.md."""
+
+    def __init__(self, socket):
+        super().__init__(AF_UNIX, SOCK_SEQPACKET)
+        self.connect(f"{socket}.shm")
+
+    def call(self, message, *descriptors):
+        send_fds(self, [msgpack.packb(message)], descriptors)
+        return msgpack.unpackb(self.recv(1024))
+
+    def attach(self, size):
+        """The handle of a new buffer of zeros."""
+        with open(os.memfd_create("test", os.MFD_ALLOW_SEALING), "wb") as file:
+            file.truncate(size)
+            fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+            return self.call({"op": "attach"}, file.fileno())["shm"]
 
 
 class Daemon:

@@ -11,7 +11,7 @@ import sys
 import msgpack
 import pytest
 import zmq
-from harness import ENDLESS, KIMID, ROOT, VOCABULARY, ids, random_ids, wait_until
+from harness import ENDLESS, KIMID, ROOT, VOCABULARY, SideConnection, ids, random_ids, wait_until
 
 
 def run(*arguments):
@@ -270,3 +270,25 @@ client.create(name="mine")
 """
     subprocess.run([sys.executable, "-c", script], cwd=ROOT / "tests" / "e2e", check=True)
     assert [found["session"] for found in daemon.client().call("session.list")["sessions"]] == [session]
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="only root can become another user")
+def test_another_uid_has_neither_this_ones_buffers_nor_its_cache(new_daemon):
+    daemon = new_daemon().start()
+    daemon.folder.chmod(0o755)
+    for path in daemon.folder.glob("sock*"):
+        path.chmod(0o666)
+    with SideConnection(daemon.socket) as side:
+        handle = side.attach(4096)
+        daemon.client().call("eval", tokens=[1, 2, 3], ring=handle)
+        script = f"""
+import os, harness
+os.setuid(54321)
+client, side = harness.Client("{daemon.socket}"), harness.SideConnection("{daemon.socket}")
+assert client.refusal("eval", tokens=[1], ring={handle}).code == "not_found"
+assert client.refusal("tokenize", tokens=[1], images=[dict(shm={handle}, size=1)]).code == "not_found"
+assert side.call(dict(op="detach", shm={handle}))["code"] == "not_found"
+assert client.call("eval", tokens=[1, 2, 3], ring=side.attach(4096))["usage"]["reused"] == 0
+"""
+        subprocess.run([sys.executable, "-c", script], cwd=ROOT / "tests" / "e2e", check=True)
+        assert side.call({"op": "detach", "shm": handle})["type"] == "done"
