@@ -88,6 +88,7 @@ call *call_new(connection *c, zmq_msg_t *message) {
 }
 
 static void release_frame(call *k) {
+    kd_buffer_release(&k->copies);
     ipc_frame_release(&k->frame);
     zmq_msg_close(&k->message);
     zmq_msg_init(&k->message);

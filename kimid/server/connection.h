@@ -34,7 +34,8 @@ typedef struct call {
     zmq_msg_t message;
     ipc_frame frame;
     size_t bytes;     /* that it holds on to */
-    bool waiting;     /* for the model to load */
+    kd_buffer copies; /* still to be made from shared memory */
+    bool waiting;     /* for those, for an earlier call's, or for the model to load */
     request *request; /* or NULL */
     outgoing last;    /* here, so that ending cannot fail */
     bool ended;       /* under the connection's lock */
@@ -47,6 +48,7 @@ struct connection {
     call *calls;
     size_t call_count, call_bytes;
     bool closed;
+    bool has_waiting; /* some call may be waiting */
     connection *prev, *next;
 
     pthread_mutex_t lock; /* for the rest */

@@ -12,7 +12,8 @@
 #include "kimid/server/connection.h"
 
 #define FRAMES_PER_TURN 64
-#define UNREAD_REFUSALS 1024 /* past max_requests; a client that reads none of them gets no more */
+#define COPY_BYTES_PER_TURN (4 * KD_MIB) /* out of shared memory, for each connection */
+#define UNREAD_REFUSALS 1024             /* past max_requests; a client that reads none of them gets no more */
 #define MAX_RETRY_MS 200
 
 struct server {
@@ -110,9 +111,7 @@ static int answer_own(server *s, call *k, kd_error *err) {
 static int start_request(server *s, call *k, kd_error *err) {
     const peer *p = &k->connection->peer;
     request_origin origin = {.uid = p->uid, .lane = p->number, .sink = &CALL_SINK, .context = k};
-    k->waiting = !s->service;
-    if (k->waiting)
-        return 0;
+    k->waiting = false;
     KD_TRY(request_new(s->service, &k->frame.map, &origin, &k->request, err));
     request_start(k->request);
     return 0;
@@ -149,10 +148,11 @@ static int take_call(server *s, call *k, bool several_frames, kd_error *err) {
     if (answered != 0)
         return answered;
     KD_TRY(check_room(s, k, err));
-    KD_TRY(shm_copy_in(s->transport.shm, k->connection->peer.uid, &k->frame, err));
+    KD_TRY(shm_plan_input(s->transport.shm, k->connection->peer.uid, &k->frame, &k->copies, err));
     KD_TRY(ipc_get_uint(&k->frame.map, "ring", UINT64_MAX, &k->ring, err));
     call_weigh(k);
-    return start_request(s, k, err);
+    k->waiting = k->connection->has_waiting |= !s->service || k->copies.size > 0;
+    return k->waiting ? 0 : start_request(s, k, err);
 }
 
 static connection *connection_of(server *s, const peer *from) {
@@ -180,15 +180,29 @@ static bool receive(server *s) {
     return true;
 }
 
-static void notice_readiness(server *s) {
-    if (s->service || !s->announced)
-        return;
-    s->about.service = s->service = s->announced;
+/* Starts the calls that waited, in their order, as far as one turn's copying gets. Returns whether some are left. */
+static bool start_waiting_calls(server *s, connection *c) {
+    size_t budget = COPY_BYTES_PER_TURN;
     kd_error err;
-    for (connection *c = s->connections; c; c = c->next)
-        for (call *k = c->calls; k; k = k->next)
-            if (k->waiting && start_request(s, k, &err) < 0)
-                call_answer(k, NULL, &err);
+    for (call *k = c->calls; k; k = k->next) {
+        if (!k->waiting)
+            continue;
+        int result = shm_copy_input(s->transport.shm, c->peer.uid, &k->copies, &budget, &err);
+        if (result == 0 && k->copies.size > 0)
+            return true;
+        if (result < 0 || start_request(s, k, &err) < 0)
+            call_answer(k, NULL, &err);
+    }
+    return false;
+}
+
+/* Returns whether there is more to copy. */
+static bool start_waiting(server *s) {
+    bool more = false;
+    for (connection *c = s->connections; c && s->service; c = c->next)
+        if (c->has_waiting)
+            more |= c->has_waiting = start_waiting_calls(s, c);
+    return more;
 }
 
 /* The loop */
@@ -263,11 +277,12 @@ static void *serve(void *context) {
     while (!s->stopping) {
         router_serve(s->transport.router);
         notice_hang_ups(s);
-        notice_readiness(s);
+        s->about.service = s->service = s->announced;
         for (size_t i = 0; i < FRAMES_PER_TURN && receive(s); i++) {
         }
-        bool stalled = flush(s);
-        retry_ms = wait_for_work(s, stalled ? retry_ms : -1) ? 1 : (int)kd_min(2 * retry_ms, MAX_RETRY_MS);
+        bool copying = start_waiting(s), stalled = flush(s);
+        int timeout_ms = copying ? 0 : stalled ? retry_ms : -1;
+        retry_ms = wait_for_work(s, timeout_ms) ? 1 : (int)kd_min(2 * retry_ms, MAX_RETRY_MS);
     }
     drain(s);
     pthread_mutex_unlock(&s->turn);

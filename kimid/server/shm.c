@@ -223,10 +223,16 @@ size_t shm_server_bytes(const shm_server *server) {
 
 /* Input */
 
+typedef struct pending_copy {
+    ipc_shm_reference from;
+    char *to;
+} pending_copy;
+
 typedef struct copier {
     const shm_server *server;
     uid_t uid;
     msgpack_zone *zone;
+    kd_buffer *pending;
     size_t copied;
 } copier;
 
@@ -245,9 +251,9 @@ static int copy_reference(copier *c, ipc_value *value, ipc_shm_reference from, k
         free(copy);
         return kd_no_memory(err);
     }
-    memcpy(copy, b->memory.data + from.offset, from.size);
+    kd_buffer_append(c->pending, &(pending_copy){from, copy}, sizeof(pending_copy));
     *value = (ipc_value){MSGPACK_OBJECT_BIN, {.bin = {(uint32_t)from.size, copy}}};
-    return 0;
+    return c->pending->failed ? kd_no_memory(err) : 0;
 }
 
 /* Elsewhere than in a place for bytes, a map with the key `shm` is the client's own data. */
@@ -265,12 +271,36 @@ static int copy_within(copier *c, ipc_value *value, bool is_for_bytes, kd_error 
     return 0;
 }
 
-int shm_copy_in(const shm_server *server, uid_t uid, ipc_frame *frame, kd_error *err) {
+int shm_plan_input(const shm_server *server, uid_t uid, ipc_frame *frame, kd_buffer *pending, kd_error *err) {
     uint64_t ring = 0;
     KD_TRY(ipc_get_uint(&frame->map, "ring", UINT64_MAX, &ring, err));
     if (ring && !find_buffer(server, uid, ring, err))
         return -ENOENT;
-    return copy_within(&(copier){server, uid, frame->zone, 0}, &frame->map, false, err);
+    return copy_within(&(copier){server, uid, frame->zone, pending, 0}, &frame->map, false, err);
+}
+
+int shm_copy_input(const shm_server *server, uid_t uid, kd_buffer *pending, size_t *budget, kd_error *err) {
+    while (pending->size > 0 && *budget > 0) {
+        pending_copy *last = (pending_copy *)(pending->data + pending->size) - 1;
+        const buffer *b = find_buffer(server, uid, last->from.handle, err);
+        if (!b)
+            return -ENOENT;
+        size_t size = kd_min(last->from.size, *budget);
+        memcpy(last->to, b->memory.data + last->from.offset, size);
+        last->to += size;
+        last->from.offset += size;
+        last->from.size -= size;
+        *budget -= size;
+        if (last->from.size == 0)
+            pending->size -= sizeof *last;
+    }
+    return 0;
+}
+
+int shm_copy_in(const shm_server *server, uid_t uid, ipc_frame *frame, kd_error *err) {
+    KD_AUTO_BUFFER pending = {0};
+    KD_TRY(shm_plan_input(server, uid, frame, &pending, err));
+    return shm_copy_input(server, uid, &pending, &(size_t){SIZE_MAX}, err);
 }
 
 /* Output */

@@ -173,9 +173,10 @@ class SideConnection(Socket):
         send_fds(self, [msgpack.packb(message)], descriptors)
         return msgpack.unpackb(self.recv(1024))
 
-    def attach(self, size):
-        """The handle of a new buffer of zeros."""
+    def attach(self, size, content=b""):
+        """The handle of a new buffer, which has zeros after `content`."""
         with open(os.memfd_create("test", os.MFD_ALLOW_SEALING), "wb") as file:
+            file.write(content)
             file.truncate(size)
             fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
             return self.call({"op": "attach"}, file.fileno())["shm"]

@@ -200,6 +200,17 @@ def test_a_stalled_reader_stalls_only_itself_in_bounded_memory(new_daemon):
     assert b"".join(event.get("tokens", b"") for event in cancelled["events"]) == cancelled["tokens"]
 
 
+def test_the_socket_is_served_during_a_large_copy_and_requests_keep_their_order(new_daemon):
+    daemon, size = new_daemon().start(), 64 << 20
+    with SideConnection(daemon.socket) as side:
+        reference = {"shm": side.attach(size), "size": size}
+        daemon.process.send_signal(signal.SIGSTOP)  # so that the three frames arrive together
+        client = daemon.client()
+        large, behind, hello = client.send("unknown", images=[reference]), client.send("unknown"), client.send("hello")
+        daemon.process.send_signal(signal.SIGCONT)
+        assert [client.receive()["id"] for _ in range(3)] == [hello, large, behind]
+
+
 def test_rows_wait_for_their_reader(new_daemon):
     daemon = new_daemon("tiny-linear", saved_state_size=0).start()
     client, stalled = daemon.client(), daemon.client(rcvhwm=1)

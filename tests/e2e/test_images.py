@@ -7,7 +7,7 @@ import zlib
 
 import numpy as np
 import pytest
-from harness import PLACEHOLDER, ids, image, make_checkpoint, user
+from harness import PLACEHOLDER, SideConnection, ids, image, make_checkpoint, user
 from PIL import Image
 
 
@@ -58,6 +58,15 @@ def test_an_image_is_the_same_in_every_form(client):
     assert np.array_equal(client.cold(tokens=tokens, images=[raw]), want)
     assert np.array_equal(client.cold(messages=[user([text("See "), part(**raw)])]), want)
     assert not np.array_equal(client.cold(tokens=tokens, images=[png(noise(2, 50, 30))]), want)
+
+
+def test_a_frame_in_shared_memory_is_copied_whole(shared_daemon, client):
+    pixels = noise(5, 2000, 1000).tobytes()  # more than the daemon copies at a time
+    session, shape = client.create(), {"width": 2000, "height": 1000}
+    with SideConnection(shared_daemon("tiny-k3").socket) as side:
+        data = {"shm": side.attach(7 + len(pixels), bytes(7) + pixels), "offset": 7, "size": len(pixels)}
+        client.call("session.append", session=session, tokens=[PLACEHOLDER], images=[{"data": data, **shape}])
+    assert client.get(session)["images"][0]["data"] == pixels
 
 
 def test_images_stand_in_any_role_and_follow_reordered_results(client):
