@@ -2,7 +2,7 @@
  *
  *     bench_products [CASE [TYPE [ROWS [ISA [THREADS]]]]]        "all" for any of them keeps the default
  *
- * Every call meets weights that no cache holds. Set the rates beside those of probe_limits. */
+ * Every call meets weights that no cache holds. Set the rates beside the ceilings of `kimi bench`. */
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
