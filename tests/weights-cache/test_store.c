@@ -65,7 +65,7 @@ Test(store, a_held_expert_keeps_its_slot) {
 Test(store, a_prompt_does_not_flush_what_decoding_used) {
     step(10, 4, 1);
     for (int prompt = 0; prompt < 3; prompt++)
-        step(0, EXPERTS, 4.0 / EXPERTS);
+        step(14, EXPERTS - 14, 4.0 / (EXPERTS - 14));
     size_t before = wc_io_count(io).bytes;
     step(10, 4, 1);
     cr_expect_eq(wc_io_count(io).bytes, before);
