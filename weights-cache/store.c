@@ -25,7 +25,7 @@ struct wc_store {
     size_t expert_count;
     slot *slots;
     wc_transfer *runs;
-    size_t slot_count, slot_bytes, held_slots;
+    size_t capacity, slot_count, slot_bytes, held_slots;
     char *arena;
     double gain, growth; /* new heat grows, in place of all old heat fading */
     wc_io *io;
@@ -46,6 +46,7 @@ int wc_store_new(const wc_expert *experts, size_t count, size_t slots, size_t sl
         .expert_count = count,
         .slots = calloc(slots, sizeof(slot)),
         .runs = calloc(slots * PARTS, sizeof(wc_transfer)),
+        .capacity = slots,
         .slot_count = slots,
         .slot_bytes = slot_bytes,
         .arena = mmap(NULL, slots * slot_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0),
@@ -69,11 +70,22 @@ void wc_store_free(wc_store *store) {
     if (!store)
         return;
     if (store->arena != MAP_FAILED)
-        munmap(store->arena, store->slot_count * store->slot_bytes);
+        munmap(store->arena, store->capacity * store->slot_bytes);
     free(store->entries);
     free(store->slots);
     free(store->runs);
     free(store);
+}
+
+size_t wc_store_resize(wc_store *store, size_t slots) {
+    while (store->slot_count > kd_max(slots, store->held_slots + 1) && store->slots[store->slot_count - 1].holds == 0) {
+        slot *last = &store->slots[--store->slot_count];
+        if (last->owner)
+            last->owner->slot = NULL;
+        last->owner = NULL;
+        madvise(store->arena + store->slot_count * store->slot_bytes, store->slot_bytes, MADV_DONTNEED);
+    }
+    return store->slot_count = kd_max(store->slot_count, kd_min(slots, store->capacity));
 }
 
 void wc_store_warm(wc_store *store, size_t expert, double share) {

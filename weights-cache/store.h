@@ -22,6 +22,10 @@ int wc_store_new(const wc_expert *experts, size_t count, size_t slots, size_t sl
 /* Once nothing is held. */
 void wc_store_free(wc_store *store);
 
+/* Gives the memory of slots back to the system until only `slots` are in use, or takes them into use again, up to the
+ * number at the start. It stops short of a held one, and of the last free one. Returns how many are in use. */
+size_t wc_store_resize(wc_store *store, size_t slots);
+
 /* `share` is the part of a step's rows that chose the expert. */
 void wc_store_warm(wc_store *store, size_t expert, double share);
 void wc_store_tick(wc_store *store);

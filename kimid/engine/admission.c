@@ -134,6 +134,9 @@ static bool try_to_start(engine *e, task *t) {
     if (e->running_count[class] >= e->settings.max_running && !preempt_for(e, t, true))
         return false;
     while (!sequence_reserve(t->sequence, positions, headroom_for(e, t))) {
+        /* A wide step reads each expert once for all its rows, which saves more than caching a few of them does. */
+        if (class == BACKGROUND && cache_borrow(&e->cache, sequence_bytes(&e->cache, positions, 0)))
+            continue;
         if (!preempt_for(e, t, false)) {
             e->blocked = e->blocked ?: t;
             return false;
@@ -164,6 +167,9 @@ static void admit_past_blocked(engine *e) {
 
 void admit_tasks(engine *e) {
     e->blocked = NULL;
+    /* Not in a mere gap between a job's lines, which would lose their prefixes. */
+    if (e->task_count[BACKGROUND] == 0 && e->task_count[FOREGROUND] > 0)
+        cache_repay(&e->cache);
     task *owed = e->running_count[BACKGROUND] == 0 && background_owed(e) ? next_in_line(e, BACKGROUND, SIZE_MAX) : NULL;
     if (owed)
         try_to_start(e, owed);

@@ -95,6 +95,16 @@ static int check(model_residency *residency, kd_error *err) {
     return wc_regions_check(((storage *)residency)->regions, REGION_COUNT, err);
 }
 
+static size_t lend(model_residency *residency, size_t bytes) {
+    enum { KEPT_SLOTS = 16, KEPT_PART = 8 }; /* to read ahead, and for the experts that most tokens choose */
+    storage *s = (storage *)residency;
+    if (!s->store)
+        return 0;
+    size_t slots = s->plan->expert_slots, each = wc_store_slot_bytes(s->plan->weights.largest_expert);
+    size_t spare = slots - kd_min(slots, kd_max(KEPT_SLOTS, slots / KEPT_PART));
+    return each * (slots - wc_store_resize(s->store, slots - kd_min(kd_div_up(bytes, each), spare)));
+}
+
 static bool stays(const storage *s, size_t part) {
     return part < s->plan->resident_layers || part == s->config->layer_count || part == EXPERT_REGION;
 }
@@ -137,7 +147,7 @@ static int check_resident(storage *s, meter *m, kd_error *err) {
 
 int storage_load(storage *s, meter *m, kd_error *err) {
     const memory_plan *plan = s->plan;
-    s->residency = (model_residency){need, check};
+    s->residency = (model_residency){need, check, lend};
     KD_TRY(map_regions(s, err));
     KD_TRY(read_resident(s, m, err));
     if (s->pack)

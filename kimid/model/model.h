@@ -25,6 +25,7 @@ typedef struct model_residency model_residency;
 struct model_residency {
     int (*need)(model_residency *, size_t layer, kd_error *err);
     int (*check)(model_residency *, kd_error *err);
+    size_t (*lend)(model_residency *, size_t bytes);
 };
 
 typedef struct model {
@@ -49,6 +50,12 @@ static inline int model_need_layer(model *m, size_t layer, kd_error *err) {
  * it after computing, before the results are used or another pass runs. It costs one load from memory. */
 static inline int model_check_weights(model *m, kd_error *err) {
     return m->residency->check(m->residency, err);
+}
+
+/* Where experts stream, asks that their cache do without this many bytes in all; 0 ends the loan. Returns how many it
+ * now does without, which may be fewer or slightly more. */
+static inline size_t model_lend_memory(model *m, size_t bytes) {
+    return m->residency->lend(m->residency, bytes);
 }
 
 /* "auto", "none", "q8" and "q4", then NULL. */

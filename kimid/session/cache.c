@@ -146,6 +146,24 @@ void cache_set_aside(cache *c, size_t bytes) {
         continue;
 }
 
+bool cache_borrow(cache *c, size_t bytes) {
+    size_t more = model_lend_memory(c->model, c->borrowed + bytes) - c->borrowed;
+    c->borrowed += more;
+    c->limit += more;
+    return more > 0;
+}
+
+void cache_repay(cache *c) {
+    size_t own = c->limit - c->borrowed;
+    if (c->borrowed == 0 || c->reserved > own)
+        return;
+    while (c->used > own)
+        if (!free_a_spare(c) && !evict_one(c))
+            return;
+    c->borrowed = model_lend_memory(c->model, 0);
+    c->limit = own;
+}
+
 bool cache_allocate(cache *c, item *it) {
     c->clock += it->bytes;
     it->buffer = take_buffer(c, it->name.kind, it->bytes);

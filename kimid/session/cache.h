@@ -15,6 +15,7 @@ typedef struct cache {
     model *model;
     state_layout layout;
     size_t limit, used, reserved;
+    size_t borrowed;            /* of `limit` */
     size_t set_aside;           /* of `used` */
     size_t used_by[ITEM_KINDS]; /* without the spares */
     tree tree;
@@ -45,6 +46,11 @@ size_t cache_item_bytes(const cache *c, item_kind kind);
 /* False unless `headroom` bytes would stay free. */
 bool cache_reserve(cache *c, size_t bytes, size_t headroom);
 void cache_unreserve(cache *c, size_t bytes);
+
+/* Raises the limit by about `bytes`, at the cost of the model's cache of experts. False if that has none to spare. */
+bool cache_borrow(cache *c, size_t bytes);
+/* Gives all of it back, unless some is still needed. */
+void cache_repay(cache *c);
 
 /* Keeps this many reserved bytes empty, for memory that is allocated elsewhere. It replaces the last such call. */
 void cache_set_aside(cache *c, size_t bytes);

@@ -159,7 +159,7 @@ def test_a_long_file_comes_back_whole_and_is_deleted_whole(new_daemon):
 def test_lines_that_share_a_prefix_run_together(new_daemon):
     client = new_daemon("tiny-linear", job_width=1).start().client()
     preamble, documents = random_ids(0, 100), [random_ids(n, 100) for n in range(1, 5)]
-    lines = [{"prompt": [*preamble, *documents[n % 4], n], "max_tokens": 400, "ignore_eos": True} for n in range(16)]
+    lines = [{"prompt": [*preamble, *documents[n % 4], n], "max_tokens": 100, "ignore_eos": True} for n in range(16)]
     job = submit(client, lines)
     await_job(client, job, lambda state: state["succeeded"] >= 4)
     client.call("job.cancel", job=job)

@@ -33,7 +33,7 @@ def running(count):
 
 def test_bad_lines_and_a_crash_halfway(new_daemon):
     daemon = new_daemon("tiny-linear", context=256, job_width=4).start()
-    lines = short_lines(100, tokens=30)
+    lines = short_lines(100, tokens=8)
     lines[0], lines[70] = "{not JSON", {"prompt": [1] * 257}
     job = submit(client := daemon.client(), lines)
     await_job(client, job, lambda state: finished(state) >= 50)
@@ -48,14 +48,15 @@ def test_bad_lines_and_a_crash_halfway(new_daemon):
 
 def test_fifty_crashes_change_nothing(new_daemon):
     daemon = new_daemon("tiny-linear", job_save_interval=0.01, saved_state_size=0).start()
-    lines = short_lines(1000, tokens=6)
+    lines = short_lines(1000, tokens=3)
     expected = answers(run(daemon.client(), lines, seed=5))
     # A narrow batch, so that the job outlasts the crashes.
-    job = submit(client := daemon.restart(job_width=6).client(), lines, seed=5)
+    job = submit(client := daemon.restart(job_width=4).client(), lines, seed=5)
     done = 0
     for _ in range(50):
         done = finished(await_job(client, job, lambda state, done=done: finished(state) > done or "ended" in state))
         client = daemon.restart(signal.SIGKILL).client()
+    assert done < 1000
     daemon.restart(job_width=256)
     state = await_job(client := daemon.client(), job)
     assert answers(results(client, job)) == expected and (state["succeeded"], state["failed"]) == (1000, 0)
@@ -121,6 +122,28 @@ def test_jobs_share_the_batch_and_a_higher_priority_takes_it(new_daemon):
     assert client.refusal("job.resume", job=urgent).code == "conflict"
     client.call("job.delete", job=first)
     await_tasks(0)
+
+
+def test_a_job_borrows_from_the_cache_of_streamed_experts(new_daemon):
+    lines = short_lines(40)
+    expected = answers(run(new_daemon("tiny-linear").start().client(), lines, seed=1))
+    daemon = new_daemon("tiny-linear")
+
+    def plan(memory):
+        return json.loads(subprocess.check_output([*daemon.command(), "--plan", "--json", f"--memory={memory}"]))
+
+    memory = plan("1G")["least_budget_bytes"]
+    while (sizes := plan(memory))["expert_bytes"] < 0.8 * sizes["all_expert_bytes"]:
+        memory += 128 << 10
+    client = daemon.start(memory=memory).client()
+
+    def limit():
+        return client.call("status")["engine"]["state_limit_bytes"]
+
+    own = wait_until(limit)
+    assert answers(run(client, lines, seed=1)) == expected and limit() > own
+    client.call("generate", tokens=[1, 2, 3], max_tokens=2)
+    assert limit() == own and answers(run(client, lines, seed=1)) == expected
 
 
 def test_a_job_waits_for_its_model(new_daemon, checkpoint):
