@@ -1,0 +1,1 @@
+kimid_tests(jobs USES kimid_jobs)
