@@ -11,7 +11,7 @@ kimi_request *job_request(const char *op, const char *job);
 /* For a request that is harmless to repeat: it waits for a daemon that has gone away to come back. */
 int call_patiently(const invocation *call, const kimi_request *request, kimi_reply **done, kd_error *err);
 /* Shows the job's progress until it has ended, and gives its last `job.get`. */
-int job_follow(const invocation *call, const char *job, json_t **last, kd_error *err);
+int job_follow(const invocation *call, const char *id, json_t **last, kd_error *err);
 int job_print_results(const invocation *call, const char *job, kd_error *err);
 
 /* These take a job as `job.get` describes it. */

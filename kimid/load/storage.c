@@ -96,12 +96,12 @@ static int check(model_residency *residency, kd_error *err) {
 }
 
 static size_t lend(model_residency *residency, size_t bytes) {
-    enum { KEPT_SLOTS = 16, KEPT_PART = 8 }; /* to read ahead, and for the experts that most tokens choose */
+    enum { KEPT_PART = 8 }; /* of the slots, for the experts that most tokens choose */
     storage *s = (storage *)residency;
     if (!s->store)
         return 0;
     size_t slots = s->plan->expert_slots, each = wc_store_slot_bytes(s->plan->weights.largest_expert);
-    size_t spare = slots - kd_min(slots, kd_max(KEPT_SLOTS, slots / KEPT_PART));
+    size_t spare = slots - kd_min(slots, kd_max(s->config->moe.chosen + 1, slots / KEPT_PART));
     return each * (slots - wc_store_resize(s->store, slots - kd_min(kd_div_up(bytes, each), spare)));
 }
 
