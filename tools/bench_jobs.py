@@ -57,8 +57,9 @@ def compare(args: argparse.Namespace, *flags: str) -> None:
         prefix = d.random_ids(rng, SHARED)
         d.client.call("generate", tokens=prefix + d.random_ids(rng, OWN), **options)
         started = time.perf_counter()
-        alone = [d.client.call("generate", tokens=prompt, stream=False, **options) for prompt in prompts(prefix)]
-        serial = time.perf_counter() - started
+        sample = prompts(prefix)[: args.sample]
+        alone = [d.client.call("generate", tokens=prompt, stream=False, **options) for prompt in sample]
+        serial = (time.perf_counter() - started) * args.lines / len(sample)
         computed = statistics.mean(done["usage"]["computed"] for done in alone)
         print(f"  one by one, with the prefix cached: {serial:.1f} s ({computed:.0f} prompt tokens computed for each)")
 
@@ -128,6 +129,7 @@ def main() -> None:
     parser.add_argument("--cache-dir", type=Path, help="a cache folder whose pack files to use")
     parser.add_argument("--flag", action="append", default=[], help="a further flag for kimid, as --flag=--job-width=8")
     parser.add_argument("--lines", type=int, default=64)
+    parser.add_argument("--sample", type=int, help="time only so many lines one by one, and scale that to all")
     parser.add_argument("--tokens", type=int, default=64, help="generated for each line")
     parser.add_argument("--file-lines", type=int, default=1_000_000)
     args = parser.parse_intermixed_args()

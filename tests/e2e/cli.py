@@ -11,6 +11,7 @@ import subprocess
 import tempfile
 import termios
 import threading
+import time
 from pathlib import Path
 
 import msgpack
@@ -73,8 +74,13 @@ class Terminal:
         self.seen = at + len(text.encode())
 
     def expect_prompt(self, number):
+        """libedit draws its line before it takes the terminal, which until then would edit the keys itself."""
         self.expect("\x1b[?2004h")
         self.expect(f"{number}> ")
+        deadline = time.monotonic() + PATIENCE
+        while termios.tcgetattr(self.fd)[3] & termios.ICANON:
+            assert time.monotonic() < deadline, self.shown
+            time.sleep(0.002)
 
     def finish(self):
         while self.read():
