@@ -78,6 +78,7 @@ def test_a_paste_is_one_message_and_an_edit_starts_from_it(kimi):
         terminal.expect("no command /bogus")
         terminal.expect_prompt(3)
         terminal.type("/edit 2\r")
+        terminal.expect_prompt(2)
         terminal.expect("paste")
         terminal.type("\x7f\x7fs\x1b\rmore\r/quit\r")
         assert terminal.finish() == 0
