@@ -30,6 +30,11 @@ typedef struct block_scratch {
 
 static const float NO_HISTORY[KN_MAX_HEAD];
 
+/* The vector kernels take whole blocks of a head. Every released model's heads are such. */
+static const kn_kda_kernels *kernels_of(const head *h) {
+    return h->kda->head_size % KN_BLOCK == 0 ? h->cpu->kda : &kn_kda_scalar;
+}
+
 static float *matrix_in(const head *h, const void *state) {
     return (float *)((const char *)state + h->kda->state_offset) + h->channel * h->kda->head_size;
 }
@@ -59,8 +64,8 @@ static void convolve(const head *h, size_t stream, size_t token, float *out) {
     const float *inputs[KN_MAX_TAPS];
     for (size_t tap = 0; tap < kda->taps; tap++)
         inputs[tap] = projected(h, stream, token + tap);
-    h->cpu->kda->convolve(out, inputs, kda->conv + stream * kda->taps * h->channels + h->channel, h->channels,
-                          kda->taps, size);
+    kernels_of(h)->convolve(out, inputs, kda->conv + stream * kda->taps * h->channels + h->channel, h->channels,
+                            kda->taps, size);
     if (stream != V) {
         float length = sqrtf(h->cpu->rows->dot(out, out, size) + 1e-6f);
         h->cpu->rows->scale(out, out, NULL, 1 / (stream == Q ? length * sqrtf((float)size) : length), size);
@@ -82,8 +87,8 @@ static void prepare_block(const head *h, size_t first, size_t tokens, block_scra
         prefetch_token(h, first + t + 2);
         for (size_t stream = kda->out ? Q : K; stream < STREAMS; stream++)
             convolve(h, stream, first + t, scratch->streams[stream] + t * size);
-        h->cpu->kda->decay(scratch->decay + t * size, kda->decay + offset_of(h, first + t),
-                           kda->decay_bias + h->channel, kda->decay_rate[h->index], kda->lower_bound, size);
+        kernels_of(h)->decay(scratch->decay + t * size, kda->decay + offset_of(h, first + t),
+                             kda->decay_bias + h->channel, kda->decay_rate[h->index], kda->lower_bound, size);
         scratch->beta[t] = kn_sigmoid(kda->beta[(h->span->first_row + first + t) * kda->heads + h->index]);
     }
 }
@@ -124,7 +129,7 @@ static void run_head(const head *h, block_scratch *scratch) {
     for (size_t first = 0; first < h->span->rows; first += block.tokens) {
         block.tokens = kd_min(KN_KDA_BLOCK, h->span->rows - first);
         prepare_block(h, first, block.tokens, scratch);
-        h->cpu->kda->recur(&block);
+        kernels_of(h)->recur(&block);
         block.state_in = block.state_out;
         if (kda->out)
             finish_block(h, first, block.tokens, scratch);

@@ -157,8 +157,6 @@ static void read_kda(const section *text, model_config *c) {
     }
     c->kda.heads = count(&s, "num_heads", REQUIRED, MAX_HEADS);
     c->kda.head_size = count(&s, "head_dim", REQUIRED, KN_MAX_HEAD);
-    if (c->kda.head_size % KN_BLOCK != 0)
-        refuse(&s, "head_dim", "a multiple of %d", KN_BLOCK);
     c->kda.taps = count(&s, "short_conv_kernel_size", REQUIRED, KN_MAX_TAPS);
     if (c->kda.taps < 2)
         refuse(&s, "short_conv_kernel_size", "at least 2");

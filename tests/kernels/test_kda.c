@@ -59,7 +59,7 @@ static void expect_floats_close(const float *got, const float *want, size_t coun
 KERNEL_TEST(kda, matches_the_reference_under_both_gates) {
     kn_backend *reference;
     cr_assert_eq(kn_cpu_open(KN_SCALAR, 1, &reference, NULL), 0);
-    static const size_t sizes[] = {32, 96, 128, 256}, whole[] = {TOKENS};
+    static const size_t sizes[] = {5, 16, 32, 48, 96, 128, 256}, whole[] = {TOKENS};
     for (size_t i = 0; i < 2 * KD_LEN(sizes); i++) {
         kn_kda kda = seeded_layer(sizes[i / 2], i % 2 ? -5 : 0);
         result got = run(backend, kda, whole, 1, true), want = run(reference, kda, whole, 1, true);

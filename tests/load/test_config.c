@@ -79,7 +79,7 @@ Test(config, what_is_not_supported_is_refused_by_name) {
         {TEXT("\"dsa_config\": null"), "dsa_config"},
         {KDA("\"kda_layers\": [0, 1, 2, 4, 5, 6]"), "layers from 1 to 9"},
         {KDA("\"kda_layers\": [1, 2, 3, 5, 6]"), "layer 7 in either"},
-        {KDA("\"head_dim\": 48"), "a multiple of 32"},
+        {KDA("\"head_dim\": 288"), "from 1 to 256, found 288"},
         {KDA("\"short_conv_kernel_size\": 9"), "short_conv_kernel_size"},
         {KDA("\"gate_lower_bound\": 5"), "a number below 0"},
         {DSA("\"dsa_layers\": [1]"), "dsa_layers"},
