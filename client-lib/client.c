@@ -16,6 +16,7 @@
 #include "client-lib/waiting.h"
 
 #define ROUND_TRIP_SECONDS 10
+#define GREETING_SECONDS 60 /* a daemon that this connection starts first reads every shard's header */
 #define CATCH_UP_REPLIES 4096
 
 typedef struct flight {
@@ -203,12 +204,11 @@ static int submit(kimi_client *client, const kimi_request *request, uint64_t *id
         return kd_fail(err, request->failure.code, "%s", request->failure.message);
     f->context = request->context;
     f->deadline = request->deadline_ms ? kd_now() + (double)request->deadline_ms / 1000 : INFINITY;
-    double patience = fmin(f->deadline, kd_now() + ROUND_TRIP_SECONDS);
-    KD_TRY(ensure_connection(client, patience, err));
+    KD_TRY(ensure_connection(client, fmin(f->deadline, kd_now() + GREETING_SECONDS), err));
     f->id = ++client->last_id;
 
     KD_AUTO_WRITER w = {0};
-    sharing_prepare(client->connection->shared, patience);
+    sharing_prepare(client->connection->shared, fmin(f->deadline, kd_now() + ROUND_TRIP_SECONDS));
     KD_TRY(request_write(request, f->id, client->connection->shared, &f->holds, &w, err));
     HASH_ADD(hh, client->flights, id, sizeof f->id, f);
     if (!f->hh.tbl)

@@ -56,8 +56,9 @@ static int dial(connection *c, const char *path, kd_error *err) {
         !(c->socket = zmq_socket(c->context, ZMQ_DEALER)) || !(c->monitor = zmq_socket(c->context, ZMQ_PAIR)))
         return fail_resource(err, "cannot make a socket");
     bool is_set = set_option(c->socket, ZMQ_LINGER, 0) && set_option(c->socket, ZMQ_RECONNECT_IVL, -1) &&
-                  set_option(c->socket, ZMQ_SNDHWM, 0) && set_option(c->socket, ZMQ_RCVHWM, UNREAD_REPLIES) &&
-                  set_random_routing_id(c->socket) && watch(c, c->socket) && watch(c, c->monitor);
+                  set_option(c->socket, ZMQ_HANDSHAKE_IVL, 0) && set_option(c->socket, ZMQ_SNDHWM, 0) &&
+                  set_option(c->socket, ZMQ_RCVHWM, UNREAD_REPLIES) && set_random_routing_id(c->socket) &&
+                  watch(c, c->socket) && watch(c, c->monitor);
     if (!is_set || zmq_socket_monitor(c->socket, MONITOR, ENDINGS) < 0 ||
         TEMP_FAILURE_RETRY(zmq_connect(c->monitor, MONITOR)) < 0 ||
         TEMP_FAILURE_RETRY(zmq_connect(c->socket, endpoint.data)) < 0)

@@ -79,7 +79,7 @@ int kimi_call(kimi_client *client, const kimi_request *request, kimi_event_callb
 
 /* Sends the request and gives its id, unless `id` is NULL. After success, kimi_next yields its events and then exactly
  * one KIMI_DONE or KIMI_ERROR. It blocks only to greet a new connection or to attach new shared memory: a round trip,
- * given up after 10 s or at the request's deadline. With no daemon it fails at once. */
+ * given up after 60 s and 10 s, or at the request's deadline. With no daemon it fails at once. */
 int kimi_submit(kimi_client *client, const kimi_request *request, uint64_t *id);
 /* Returns 1 with a reply that is yours to kimi_reply_free, or 0 when none came in time or a signal did.
  * A timeout of 0 never blocks, and -1 waits without limit. */

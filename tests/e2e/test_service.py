@@ -165,6 +165,17 @@ def test_a_client_that_an_exiting_daemon_hangs_up_on_reaches_the_next(unit):
     unit.stop()
 
 
+def test_a_client_waits_for_a_daemon_that_is_slow_to_start(unit):
+    command = [KIMI, "--socket", unit.daemon.socket, "tokenize", "hello"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as kimi:
+        with pytest.raises(subprocess.TimeoutExpired):
+            kimi.wait(11)  # longer than any other round trip may take
+        unit.start()
+        assert kimi.stdout.read().strip()
+    assert kimi.returncode == 0
+    unit.stop()
+
+
 def test_a_network_socket_is_refused(unit):
     with socket.socket() as unbound:
         unit.start(unit.main, unbound)
