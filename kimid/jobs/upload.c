@@ -34,7 +34,7 @@ static look look_of(kd_slice text) {
     if (text.data[0] == '[')
         return LOOK_ARRAY;
     if (text.data[0] == '{')
-        return text.size == 1 ? LOOK_INDENTED : LOOK_OBJECT;
+        return text.data[text.size - 1] == '{' || text.data[text.size - 1] == '[' ? LOOK_INDENTED : LOOK_OBJECT;
     if (memchr(text.data, 0, text.size))
         return LOOK_BINARY;
     bool separated =
@@ -42,12 +42,12 @@ static look look_of(kd_slice text) {
     return separated ? LOOK_TABLE : LOOK_TEXT;
 }
 
-/* A first line can be one bad line among good ones. But in these files, later lines could pass for good by chance. */
-static bool condemns_file(look first, kd_slice text, int verdict) {
-    if (first != LOOK_ARRAY)
-        return first == LOOK_WIDE || first == LOOK_INDENTED;
-    kd_slice inside = kd_slice_trim(kd_slice_from(text, 1));
-    return verdict == -EBADMSG && (inside.size == 0 || inside.data[0] == '{');
+/* Whether a line that is not JSON closes what the first line opened. Lines between them may pass for good by chance,
+ * but the first alone proves nothing: it can be one bad line among good ones. */
+static bool ends_document(look first, kd_slice text) {
+    if (first == LOOK_ARRAY)
+        return text.data[text.size - 1] == ']';
+    return first == LOOK_INDENTED && (text.data[0] == '}' || text.data[0] == ']');
 }
 
 static int check_unique(store *s, const job *j, const line_label *label, kd_error *verdict, kd_error *err) {
@@ -108,8 +108,8 @@ static int add_line(store *s, job *j, kd_slice text, size_t size, kd_error *err)
     j->upload.objects += line.is_object || (verdict.code == -E2BIG && text.data[0] == '{');
     if (label.item == 0)
         j->upload.look = look_of(text);
-    if (label.item == 0 ? condemns_file(j->upload.look, text, verdict.code)
-                        : j->total >= HOPELESS_LINES && j->upload.objects == 0)
+    bool is_document = label.item > 0 && verdict.code == -EBADMSG && ends_document(j->upload.look, text);
+    if (is_document || j->upload.look == LOOK_WIDE || (j->total >= HOPELESS_LINES && j->upload.objects == 0))
         return refuse(j, err);
 
     if (*label.custom_id)

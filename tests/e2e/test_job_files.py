@@ -117,6 +117,8 @@ def test_line_ends_marks_and_the_size_of_pieces_change_nothing(client):
     [
         (json.dumps(PLAIN).encode(), "JSON array"),
         (b"[\n" + b",\n".join(jsonl(PLAIN).splitlines()) + b"\n]", "JSON array"),
+        (b"[\n" + jsonl(PLAIN[:1]) + b"]", "JSON array"),
+        (b'{"requests": [\n' + b",\n".join(jsonl(PLAIN).splitlines()) + b"\n]}", "indented"),
         (json.dumps(PLAIN[0], indent=2).encode(), "indented"),
         (b"id,prompt\n" + b"1,Hello\n" * 2000, "CSV"),
         (jsonl(PLAIN).decode().encode("utf-16"), "UTF-16"),
@@ -129,6 +131,13 @@ def test_line_ends_marks_and_the_size_of_pieces_change_nothing(client):
 def test_a_file_that_is_not_json_lines_is_refused(client, data, cause):
     with pytest.raises(Refused, match=f"invalid: .*{cause}"):
         submit(client, data)
+
+
+@pytest.mark.parametrize("first", ["{", "[", '[{"prompt":'])
+def test_a_bad_first_line_that_starts_like_one_document_fails_alone(client, first):
+    records = run(client, [first, *PLAIN])
+    assert records[0]["error"]["line"] == 1
+    assert [record["error"] for record in records[1:]] == [None] * len(PLAIN)
 
 
 def test_every_step_of_an_upload_is_harmless_to_repeat(client):
