@@ -91,8 +91,10 @@ int kd_hub_snapshot(const kd_model_entry *entry, char **out, kd_error *err) {
     if (asprintf(&snapshot, "%s/snapshots/%.*s", repository, length, revision) < 0)
         return kd_no_memory(err);
     if (length == 0 || (access(snapshot, F_OK) < 0 && errno == ENOENT)) {
-        int r = kd_fail(err, -ENOENT, "%s is not downloaded (looked in %s): run `kimi pull %s`", entry->name,
-                        length ? snapshot : repository, entry->name);
+        int r = kd_fail(err, -ENOENT,
+                        "%s is not downloaded (looked in %s): run `kimi pull %s`; "
+                        "with --config-only it fetches just enough for `kimid --plan`",
+                        entry->name, length ? snapshot : repository, entry->name);
         free(snapshot);
         return r;
     }

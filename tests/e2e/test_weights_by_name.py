@@ -55,7 +55,8 @@ def test_a_name_leads_to_the_cache(new_daemon, checkpoint, hub, name, repository
     daemon = new_daemon("tiny-linear")
     expected = logits(daemon.start())
     daemon.stop()
-    assert f"kimi pull {name.lower()}" in daemon.refusal(model=name)
+    advice = daemon.refusal(model=name)
+    assert f"kimi pull {name.lower()}" in advice and "--config-only" in advice
     snapshot = snapshot_of(hub / repository)
     for file in checkpoint("tiny-linear").iterdir():
         (snapshot / file.name).symlink_to(file)
