@@ -37,18 +37,28 @@ static void *read_streams(void *argument) {
 }
 
 #ifdef __x86_64__
-/* In `code`, %0 accumulates, %1 is scratch and %2 is the input. */
-#define DEFINE_MULTIPLIER(name, features, bytes, code)                                                                 \
-    __attribute__((target(features))) static void *name(void *argument) {                                              \
-        int __attribute__((vector_size(bytes))) sums[CHAINS] = {{0}}, scratch, input = {1};                            \
-        for (int step = 0; step < STEPS; step++) {                                                                     \
-            _Pragma("GCC unroll 12") for (int i = 0; i < CHAINS;                                                       \
-                                          i++) __asm__ volatile(code : "+x"(sums[i]), "=&x"(scratch) : "x"(input));    \
-        }                                                                                                              \
-        return argument;                                                                                               \
-    }
-DEFINE_MULTIPLIER(multiply_avx2, "avx2", 32, "vpmaddubsw %2, %2, %1; vpmaddwd %2, %1, %1; vpaddd %1, %0, %0")
-DEFINE_MULTIPLIER(multiply_avx512, "avx512f,avx512vnni", 64, "vpdpbusd %2, %2, %0")
+typedef int vector256 __attribute__((vector_size(32)));
+typedef int vector512 __attribute__((vector_size(64)));
+
+__attribute__((target("avx2"))) static void *multiply_avx2(void *argument) {
+    vector256 sums[CHAINS] = {{0}}, scratch, input = {1};
+    for (int step = 0; step < STEPS; step++)
+#pragma GCC unroll 12
+        for (int i = 0; i < CHAINS; i++)
+            __asm__ volatile("vpmaddubsw %2, %2, %1; vpmaddwd %2, %1, %1; vpaddd %1, %0, %0"
+                             : "+x"(sums[i]), "=&x"(scratch)
+                             : "x"(input));
+    return argument;
+}
+
+__attribute__((target("avx512f,avx512vnni"))) static void *multiply_avx512(void *argument) {
+    vector512 sums[CHAINS] = {{0}}, input = {1};
+    for (int step = 0; step < STEPS; step++)
+#pragma GCC unroll 12
+        for (int i = 0; i < CHAINS; i++)
+            __asm__ volatile("vpdpbusd %1, %1, %0" : "+x"(sums[i]) : "x"(input));
+    return argument;
+}
 #endif
 
 static const struct multiplier {
