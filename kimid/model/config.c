@@ -351,7 +351,7 @@ static int read_file(const char *folder, const char *name, void (*read)(const se
 }
 
 int model_config_read(const char *folder, model_config *out, kd_error *err) {
-    model_config config = {.image_placeholder = UINT32_MAX, .stop_ids = {2}, .stop_id_count = 1};
+    model_config config = {.image_placeholder = UINT32_MAX};
     KD_TRY(read_file(folder, "config.json", read_model, &config, err));
     int r = read_file(folder, "generation_config.json", read_stop_ids, &config, err);
     if (r < 0 && r != -ENOENT)

@@ -43,6 +43,7 @@ static int read_tokenizer(service *s, const char *folder, kd_error *err) {
     if (tokenizer_size(s->tokenizer) != s->config->vocab)
         return kd_fail(err, -EINVAL, "%s/tiktoken.model makes %zu token ids, but config.json's vocab_size is %zu",
                        folder, tokenizer_size(s->tokenizer), s->config->vocab);
+    tokenizer_set_more_stops(s->tokenizer, s->config->stop_ids, s->config->stop_id_count);
     s->vocabulary = tokenizer_digest(s->tokenizer);
     if (strcmp(THINKING_EFFORTS[s->settings.thinking_effort], "medium") == 0 && s->config->type == MODEL_K3)
         return kd_fail(err, -EINVAL, "--thinking-effort: Kimi K3 knows low, high and max, but not medium");

@@ -40,6 +40,8 @@ chat_format tokenizer_format(const tokenizer *t);
 /* The id that stands for an image, or TOKEN_NONE. */
 uint32_t tokenizer_image_id(const tokenizer *t);
 bool tokenizer_is_special(const tokenizer *t, uint32_t id);
+/* These ids, which are borrowed, end a turn as well as the vocabulary's own. */
+void tokenizer_set_more_stops(tokenizer *t, const uint32_t *ids, size_t count);
 /* Whether the id ends a turn. */
 bool tokenizer_is_stop(const tokenizer *t, uint32_t id);
 /* An id's bytes, which may be part of a character; a special id's spelling; nothing for an unknown id. */

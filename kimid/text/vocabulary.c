@@ -54,7 +54,15 @@ bool tokenizer_is_special(const tokenizer *t, uint32_t id) {
     return id >= t->ranks;
 }
 
+void tokenizer_set_more_stops(tokenizer *t, const uint32_t *ids, size_t count) {
+    t->more_stops = ids;
+    t->more_stop_count = count;
+}
+
 bool tokenizer_is_stop(const tokenizer *t, uint32_t id) {
+    for (size_t i = 0; i < t->more_stop_count; i++)
+        if (id == t->more_stops[i])
+            return true;
     return id == t->end_of_turn || id == t->end_of_text;
 }
 

@@ -48,6 +48,8 @@ struct tokenizer {
     size_t index_mask;
     uint32_t controls[CONTROL_COUNT]; /* TOKEN_NONE for one that is absent */
     uint32_t end_of_turn, end_of_text;
+    const uint32_t *more_stops;
+    size_t more_stop_count;
     chat_format format;
     kd_digest digest;
 };

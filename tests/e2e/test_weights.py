@@ -11,7 +11,7 @@ import sys
 
 import numpy as np
 import pytest
-from harness import FIXTURES, KIMID, MODELS, ROOT, image, make_checkpoint, random_ids, user
+from harness import END_OF_MESSAGE, FIXTURES, KIMID, MODELS, ROOT, image, make_checkpoint, random_ids, user
 
 sys.path.insert(0, str(ROOT / "tools"))
 import make_checkpoint as maker
@@ -113,6 +113,14 @@ def test_f32_tensors_pack_to_the_same_model(new_daemon, own):
             tensors[name] = ("F32", shape, (np.frombuffer(data, "<u2").astype("<u4") << 16).tobytes())
     write_single_file(folder, tensors)
     assert logits(new_daemon(folder, quant="q8").start()) == logits(new_daemon("tiny-linear", quant="q8").start())
+
+
+def test_every_eos_token_id_ends_an_answer(new_daemon, own):
+    folder = own("tiny-linear")
+    (folder / "generation_config.json").write_text('{"eos_token_id": [5, 800]}')
+    client = new_daemon(folder).start().client()
+    for token, finish in [(5, "stop"), (800, "stop"), (END_OF_MESSAGE, "stop"), (2, "length")]:
+        assert client.call("generate", tokens=PROMPT, max_tokens=2, logit_bias=[[token, 100]])["finish"] == finish
 
 
 def test_a_missing_or_misshapen_tensor_is_named(new_daemon, own):
