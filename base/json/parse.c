@@ -180,7 +180,7 @@ static int parse_value(parser *p, size_t depth, kd_json **out) {
 
 int kd_json_parse(kd_json_doc *doc, kd_slice text, kd_json_syntax syntax, kd_json **out, kd_error *err) {
     parser p = {.doc = doc, .text = text, .lenient = syntax == KD_JSON_LENIENT, .err = err};
-    kd_json *value;
+    kd_json *value = NULL;
     int result = text.size ? parse_value(&p, 0, &value) : expected(&p, "a value");
     kd_buffer_release(&p.string);
     KD_TRY(result);
