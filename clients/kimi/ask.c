@@ -18,7 +18,7 @@ static int read_prompt(const invocation *call, kd_buffer *prompt, kd_error *err)
     bool is_dash = call->operand_count == 1 && strcmp(call->operands[0], "-") == 0;
     if (images_from_standard_input(call) + is_dash > 1)
         return kd_fail(err, -EINVAL, "standard input can be read only once");
-    if (is_dash || (!isatty(STDIN_FILENO) && images_from_standard_input(call) == 0))
+    if (is_dash || (standard_input_has_a_source() && images_from_standard_input(call) == 0))
         KD_TRY(read_text_input("-", MOST_TEXT_BYTES, prompt, err));
     bool is_raw = find_option(call, "raw");
     if (!is_raw)

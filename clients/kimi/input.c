@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <string.h>
+#include <sys/stat.h>
 
 #include "base/size_text.h"
 #include "base/utf8.h"
@@ -17,6 +18,12 @@ static bool is_standard_input(const char *path) {
 
 const char *input_name(const char *path) {
     return is_standard_input(path) ? "standard input" : path;
+}
+
+bool standard_input_has_a_source(void) {
+    struct stat status;
+    return fstat(STDIN_FILENO, &status) == 0 &&
+           (S_ISFIFO(status.st_mode) || S_ISREG(status.st_mode) || S_ISSOCK(status.st_mode));
 }
 
 /* A pipe that nobody closes would look like a hang. */

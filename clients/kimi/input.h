@@ -16,6 +16,9 @@ const char *past_byte_order_mark(const char *text);
 /* "standard input" for "-". */
 const char *input_name(const char *path);
 
+/* Whether it is a pipe, a file or a socket: not a terminal, closed, or the unreadable device that nohup leaves. */
+bool standard_input_has_a_source(void);
+
 /* Appends the operands, with spaces between. */
 void join_operands(const invocation *call, kd_buffer *out);
 /* Makes a message the same wherever it was saved: LF for CRLF and CR, and no blank lines at either end. */

@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import os
 import re
 import socket
 
@@ -34,6 +35,13 @@ def assert_answers(done, client, *messages):
 )
 def test_ask_takes_its_prompt_from_arguments_and_pipes(kimi, client, arguments, stdin, content):
     assert_answers(kimi.json("ask", *GREEDY, *arguments, stdin=stdin), client, user(content))
+
+
+@pytest.mark.parametrize(
+    "spoil", [lambda: os.close(0), lambda: os.dup2(os.open(os.devnull, os.O_WRONLY), 0)], ids=["closed", "nohup"]
+)
+def test_ask_needs_no_standard_input(kimi, client, spoil):
+    assert_answers(kimi.json("ask", *GREEDY, "Hi", preexec_fn=spoil), client, user("Hi"))
 
 
 def test_ask_takes_images_from_files_and_standard_input(kimi, client):
