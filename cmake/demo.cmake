@@ -1,4 +1,5 @@
-# The default model, laid out beside the programs as it is once installed: a tiny K3 with random weights.
-set(fixtures ${PROJECT_SOURCE_DIR}/tests/fixtures)
-file(COPY ${fixtures}/tiny-k3/ ${fixtures}/tiny-tokenizer/tiktoken.model ${fixtures}/tiny-tokenizer/tokenizer_config.json
-     DESTINATION ${PROJECT_BINARY_DIR}/share/kimid/models/demo PATTERN golden.* EXCLUDE)
+# The default model, laid out beside the programs as it is once installed.
+file(GLOB model_files CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} models/kimi-nano/*)
+foreach(file IN LISTS model_files)
+  configure_file(${file} share/kimid/${file} COPYONLY)
+endforeach()

@@ -50,13 +50,13 @@ static int find_by_path(const char *path, const struct stat *status, char **fold
     return *folder ? 0 : kd_fail_errno(err, "%s", path);
 }
 
-/* It is installed beside the program: PREFIX/bin/kimid and PREFIX/share/kimid/models/demo. */
+/* It is installed beside the program: PREFIX/bin/kimid and PREFIX/share/kimid/models/kimi-nano. */
 static int find_demo(char **folder, kd_error *err) {
     KD_AUTO_FREE char *program = realpath("/proc/self/exe", NULL);
     if (!program)
         return kd_fail_errno(err, "cannot find the demo model: /proc/self/exe");
     *strrchr(program, '/') = '\0';
-    KD_AUTO_FREE char *path = kd_join_path(program, "../share/kimid/models/demo");
+    KD_AUTO_FREE char *path = kd_join_path(program, "../share/kimid/models/kimi-nano");
     if (!path)
         return kd_no_memory(err);
     *folder = realpath(path, NULL);
@@ -64,7 +64,7 @@ static int find_demo(char **folder, kd_error *err) {
 }
 
 static int find_by_name(const char *model, char **folder, const char **name, kd_error *err) {
-    kd_model_entry entry = {.name = "demo"};
+    kd_model_entry entry = {.name = "kimi-nano"};
     bool demo = strcasecmp(model, entry.name) == 0;
     if (!demo && kd_catalogue_find(model, &entry, err) < 0)
         return strchr(model, '/') ? kd_fail(err, -ENOENT, "%s: no such folder", model)

@@ -5,7 +5,7 @@
 
 #include "base/error.h"
 
-/* `model` is a folder, its config.json, "demo", or a name in the Hugging Face cache; a path that exists wins.
+/* `model` is a folder, its config.json, "kimi-nano", or a name in the Hugging Face cache; a path that exists wins.
  * The folder has a config.json. The caller frees both results. */
 int find_model(const char *model, char **folder, char **name, kd_error *err);
 

@@ -10,7 +10,8 @@ static const char *const ISAS[] = {"auto", "scalar", "avx2", "avx512", NULL};
 static const char *const IO_PATHS[] = {"auto", "threads", "buffered", NULL};
 
 const kd_setting LOAD_SETTINGS[] = {
-    SETTING("model", model, TEXT, .initial = "demo", .help = "a checkpoint's folder, or a name from `kimi models`"),
+    SETTING("model", model, TEXT, .initial = "kimi-nano",
+            .help = "a checkpoint's folder, or a name from `kimi models`"),
     SETTING("quant", quant, CHOICE, .initial = "auto", .choices = MODEL_QUANT_NAMES,
             .help = "the precision of the weights"),
     SETTING("memory", memory, SIZE,
