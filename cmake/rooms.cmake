@@ -14,7 +14,7 @@ function(kimid_tests name)
   target_link_libraries(test_${name} PRIVATE test_support ${TESTS_USES})
   set_target_properties(test_${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
   add_test(NAME ${name} COMMAND test_${name})
-  # Criterion exits 0 after a leak report, and when no test ran.
+  # Criterion exits 0 after a leak report, and when no test ran. It leaks itself if tests have unequal timeouts.
   set_tests_properties(${name} PROPERTIES TIMEOUT 300 ENVIRONMENT ASAN_OPTIONS=abort_on_error=1
                                           FAIL_REGULAR_EXPRESSION "Tested: 0 ;Sanitizer")
 endfunction()

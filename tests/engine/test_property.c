@@ -4,7 +4,7 @@
 #include "tests/engine/rig.h"
 #include "tests/support/random.h"
 
-TestSuite(property, .fini = rig_free, .timeout = 280);
+TestSuite(property, .fini = rig_free);
 
 enum { CONVERSATIONS = 6, ROUNDS = 4, LONGEST = 300, MOST_OUTPUT = 50 };
 

@@ -1,7 +1,7 @@
 /* What is computed again, counted in positions. Every result is also held to "same as cold". */
 #include "tests/engine/rig.h"
 
-TestSuite(reuse, .fini = rig_free, .timeout = 240);
+TestSuite(reuse, .fini = rig_free);
 
 static void start(const fixture *f) {
     rig_load(f);

@@ -8,7 +8,7 @@
 #include "tests/support/scratch.h"
 #include "tests/support/tiny_model.h"
 
-TestSuite(saved, .fini = rig_free, .timeout = 240);
+TestSuite(saved, .fini = rig_free);
 
 static const fixture LINEAR = {"tiny-linear", QUANT_Q8};
 

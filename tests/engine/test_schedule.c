@@ -5,7 +5,7 @@
 #include "kimid/image/pixels.h"
 #include "tests/engine/rig.h"
 
-TestSuite(schedule, .fini = rig_free, .timeout = 240);
+TestSuite(schedule, .fini = rig_free);
 
 static const fixture LINEAR = {"tiny-linear", QUANT_Q8};
 

@@ -55,16 +55,10 @@ KN_INLINE vi vi_load(const void *from) {
 
 /* Keeps the compiler from regrouping or moving a chain of sums: it would run out of registers, or out of
  * independent work. */
-#define KN_PIN(vector) __asm__ volatile("" : "+v"(vector))
-
-/* Where speed is not the point, inlined and unrolled kernels would only be slow to compile. */
-#if defined(KN_SIMDE) || defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
-#undef KN_INLINE
-#undef KN_PIN
-#undef KN_UNROLL
-#define KN_INLINE static inline __attribute__((unused))
+#ifdef KN_SIMDE
 #define KN_PIN(vector) ((void)0)
-#define KN_UNROLL
+#else
+#define KN_PIN(vector) __asm__ volatile("" : "+v"(vector))
 #endif
 
 /* Makes the compiler load through the pointer again. It would rather keep what it has loaded, and then spills it. */
