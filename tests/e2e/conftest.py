@@ -12,6 +12,7 @@ from harness import Daemon, make_checkpoint
 
 def pytest_configure(config):
     os.environ["CONFIGURATION_DIRECTORY"] = "/nonexistent"  # or daemons would read this user's kimid.conf
+    os.environ.setdefault("TSAN_OPTIONS", f"suppressions={Path(__file__).parent / 'tsan.supp'}")
     config.addinivalue_line("markers", "threads: worth running under ThreadSanitizer")
 
 

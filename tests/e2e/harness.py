@@ -201,9 +201,8 @@ class Daemon:
     def spawn(self, **flags):
         """Starts the process, with these flags changed from now on, and does not wait for it."""
         self.flags |= flags
-        suppressions = {"TSAN_OPTIONS": f"suppressions={Path(__file__).parent / 'tsan.supp'}"}
         with self.log_file.open("w") as log:
-            self.process = subprocess.Popen(self.command(), stdout=log, stderr=log, env=suppressions | os.environ)
+            self.process = subprocess.Popen(self.command(), stdout=log, stderr=log)
         return self
 
     def start(self, **flags):
