@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from harness import Daemon, make_checkpoint
 def pytest_configure(config):
     os.environ["CONFIGURATION_DIRECTORY"] = "/nonexistent"  # or daemons would read this user's kimid.conf
     os.environ.setdefault("TSAN_OPTIONS", f"suppressions={Path(__file__).parent / 'tsan.supp'}")
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # if we were started ignoring it, so would children
     config.addinivalue_line("markers", "threads: worth running under ThreadSanitizer")
 
 
