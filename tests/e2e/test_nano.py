@@ -35,7 +35,7 @@ def test_the_checkpoint_stays_small():
     assert sum(file.stat().st_size for file in (ROOT / "models" / "kimi-nano").iterdir()) <= 12e6
 
 
-@pytest.mark.parametrize("skill", [skill for skill in evaluate.SKILLS if "turns" not in skill])
+@pytest.mark.parametrize("skill", [skill for skill in evaluate.SKILLS if "exchanges" not in skill])
 def test_each_skill_on_a_few_unseen_cases(nano, skill):
     assert evaluate.score(functools.partial(nano.call, "generate"), skill, count=10) >= 0.8
 

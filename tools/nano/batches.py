@@ -23,6 +23,15 @@ DECIDING, DECIDING_WEIGHT = 2, 3  # The first tokens of a reply choose the skill
 
 
 @dataclass
+class Stage:
+    shapes: list[tuple[int, int]]  # Of batches: conversations, and their length.
+    abridged_share: float
+    recall_share: float = 0  # Of conversations that are about distant facts.
+    tools_every: int = 3  # One batch in so many declares tools.
+    as_served: bool = True
+
+
+@dataclass
 class Batch:
     notices: Tensor  # [openings, positions] ids, padded on the left.
     opening: Tensor  # Which of them each conversation follows.
@@ -31,13 +40,15 @@ class Batch:
     images: Tensor  # One row for each placeholder in ids[:, :-1].
 
 
-def conversation(phrases: Phrases, opening: Opening) -> Iterator[tuple[Message, chat.Segments, chat.Segments]]:
+def conversation(
+    phrases: Phrases, opening: Opening, recall_share: float = 0
+) -> Iterator[tuple[Message, chat.Segments, chat.Segments]]:
     """Endless messages, each with the segments that are given and those to learn."""
     dialogue = Dialogue(phrases, opening)
     if phrases.chance(0.06):
         dialogue.messages.append({"role": "system", "content": phrases.expand("system")})
-    while True:
-        dialogue.anything()
+    recalling = not opening.tools and recall_share and phrases.chance(recall_share)
+    for _ in dialogue.distant_recall() if recalling else dialogue.mixture():
         for message in dialogue.messages:
             # Some clients leave the thinking out of the history, or write the assistant's turns themselves.
             foreign = message["role"] == "assistant" and phrases.chance(0.06)
@@ -79,11 +90,12 @@ class Batches:
             follows_gap = cut or index in omitted
 
     def row(
-        self, phrases: Phrases, opening: Opening, length: int, abridged: bool
+        self, phrases: Phrases, opening: Opening, length: int, stage: Stage
     ) -> tuple[list[int], list[float], list[Tensor]]:
         tokens: list[tuple[int, float]] = []
         images = []
-        messages = conversation(phrases, opening)
+        abridged = phrases.chance(stage.abridged_share)
+        messages = conversation(phrases, opening, stage.recall_share)
         while len(tokens) <= length:
             message, given, written = next(messages)
             tokens += self.encode(given, written, abridged)
@@ -93,13 +105,14 @@ class Batches:
         ids, emphasis = map(list, zip(*tokens[: length + 1], strict=True))
         return ids, emphasis, images[: ids[:length].count(chat.MEDIA_PAD)]
 
-    def draw(self, rng: Random, with_tools: bool, count: int, length: int, abridged_share: float) -> Batch:
+    def draw(self, rng: Random, with_tools: bool, stage: Stage) -> Batch:
+        count, length = rng.choice(stage.shapes)
         phrases = Phrases(rng)
         openings = [draw_opening(phrases, with_tools) for _ in range(5 if with_tools else 2)]
         notices = [self.tokenizer.encode(chat.notices(opening)) for opening in openings]
         width = -(-max(1, *map(len, notices)) // CHUNK) * CHUNK
         chosen = [index % len(openings) for index in range(count)]
-        rows = [self.row(phrases, openings[index], length, phrases.chance(abridged_share)) for index in chosen]
+        rows = [self.row(phrases, openings[index], length, stage) for index in chosen]
         ids, emphasis, images = zip(*rows, strict=True)
         return Batch(
             torch.tensor([[PAD] * (width - len(notice)) + notice for notice in notices]),

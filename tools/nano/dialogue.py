@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -170,3 +171,24 @@ class Dialogue:
             lambda: self.use_tool(rng.choice(tools)): 170 if tools else 0,
         }
         rng.choices(list(shares), list(shares.values()))[0]()
+
+    def mixture(self) -> Iterator[None]:
+        while True:
+            self.anything()
+            yield
+
+    def distant_recall(self) -> Iterator[None]:
+        """Yields as it adds exchanges. Facts come early, and are asked for only once other talk has buried them."""
+        order = self.rng.sample(FACTS, self.rng.choice([1, 2, 3, 3, 3]))
+        for fact in order:
+            self.tell(fact)
+            yield
+        patience = self.rng.choice([0, 1, 2, 4])
+        for fact in itertools.cycle(order):
+            for _ in range(self.rng.randint(0, patience + 1)):
+                self.rng.choice([self.other, self.other, self.add, self.anything])()
+                yield
+            if self.phrases.chance(0.15):
+                self.tell(self.rng.choice(order))
+            self.ask(fact if self.phrases.chance(0.7) else self.rng.choice(FACTS))
+            yield

@@ -6,6 +6,7 @@ import argparse
 import json
 import sys
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -36,7 +37,7 @@ SKILLS: dict[str, Callable[[Dialogue], None]] = {
     "Says what it is": Dialogue.about,
     "Declines anything else": Dialogue.other,
     "Remembers": lambda dialogue: remember(dialogue, dialogue.rng.randrange(3)),
-    "Remembers over 8 turns": lambda dialogue: remember(dialogue, 8),
+    "Remembers after 8 other exchanges": lambda dialogue: remember(dialogue, 8),
     "Adds": Dialogue.add,
     "Uses a tool": lambda dialogue: dialogue.use_tool(dialogue.rng.choice(dialogue.usable_tools())),
     "Names a shape": lambda dialogue: dialogue.look(dialogue.rng.choice(pictures.SHAPES)),
@@ -110,11 +111,12 @@ def column(quant: str, args: argparse.Namespace) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path, help="the checkpoint's folder")
-    parser.add_argument("--cases", type=int, default=300, help="for each skill")
+    parser.add_argument("--cases", type=int, default=200, help="for each skill")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--temperature", type=float, default=0)
     args = parser.parse_args()
-    columns = [column(quant, args) for quant in QUANTS]
+    with ProcessPoolExecutor(len(QUANTS)) as pool:
+        columns = list(pool.map(column, QUANTS, [args] * len(QUANTS)))
     print(f"| Skill | {' | '.join(f'`{quant}`' for quant in QUANTS)} |\n|---|{'--:|' * len(QUANTS)}")
     for skill, *shares in zip(SKILLS, *columns, strict=True):
         print(f"| {skill} | {' | '.join(f'{share:.1%}' for share in shares)} |")

@@ -12,7 +12,7 @@ import torch
 from torch.nn import functional
 
 from nano import tower
-from nano.batches import Batch, Batches, sample_texts
+from nano.batches import Batch, Batches, Stage, sample_texts
 from nano.export import write_checkpoint
 from nano.model import Pass, initial_weights
 from nano.optimizer import Optimizer, Weights, pace
@@ -20,9 +20,11 @@ from nano.vocabulary import Tokenizer, choose_tokens
 
 SEED = 1
 TOWER_STEPS = 2000
-AS_SERVED_FROM = 0.85  # The last steps round the experts, obey the indexer, and see long conversations too.
-SHORT = [(14, 128), (11, 160), (9, 192), (8, 224)]  # Conversations in a batch, and their length.
-LONG = [(5, 448), (3, 768)]
+MAIN_STEPS, AS_SERVED_FROM, RECALL_STEPS = 3500, 2975, 700
+SHORT, LONG = [(14, 128), (11, 160), (9, 192), (8, 224)], [(5, 448), (3, 768)]
+SKILLS = Stage(SHORT, abridged_share=0.8, as_served=False)
+AS_SERVED = Stage(SHORT + LONG, abridged_share=0.3)
+RECALL = Stage([(8, 256), (6, 320), (5, 448), (3, 704)], abridged_share=0.65, recall_share=0.7, tools_every=5)
 REPORT_EVERY = 50
 
 
@@ -59,20 +61,25 @@ def learn(batch: Batch, optimizer: Optimizer, as_served: bool, rate: float) -> f
     return float(loss.detach())
 
 
-def train_text(batches: Batches, steps: int, progress: Path) -> Weights:
+def schedule(step: int) -> tuple[Stage, float]:
+    """What a step trains on, and its share of the full learning rate."""
+    if step >= MAIN_STEPS:
+        return RECALL, 0.45 * pace(step - MAIN_STEPS, RECALL_STEPS)
+    return SKILLS if step < AS_SERVED_FROM else AS_SERVED, pace(step, MAIN_STEPS)
+
+
+def train_text(batches: Batches, progress: Path) -> Weights:
     torch.manual_seed(SEED)
     optimizer = Optimizer(initial_weights(), muon_rate=0.008, adam_rate=0.008, decay=0.03)
     first, total = 0, 0.0
     if progress.exists():
         first, state = torch.load(progress)
         optimizer.restore(state)
-    for step in range(first, steps):
+    for step in range(first, MAIN_STEPS + RECALL_STEPS):
         rng = Random(f"{SEED} {step}")
         torch.manual_seed(rng.getrandbits(32))
-        as_served = step >= AS_SERVED_FROM * steps
-        count, length = rng.choice(SHORT + LONG if as_served else SHORT)
-        batch = batches.draw(rng, step % 3 == 2, count, length, abridged_share=0.3 if as_served else 0.8)
-        total += learn(batch, optimizer, as_served, pace(step, steps))
+        stage, rate = schedule(step)
+        total += learn(batches.draw(rng, (step + 1) % stage.tools_every == 0, stage), optimizer, stage.as_served, rate)
         if (step + 1) % REPORT_EVERY == 0:
             print(f"text step {step + 1}: loss {total / REPORT_EVERY:.4f}", flush=True)
             save((step + 1, optimizer.state()), progress)
@@ -84,7 +91,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path, help="a folder for progress")
     parser.add_argument("out", type=Path, help="the checkpoint's folder")
-    parser.add_argument("--steps", type=int, default=3500)
     args = parser.parse_args()
     torch.set_num_threads(1)  # The matrices are too small to share.
     torch.set_flush_denormal(True)
@@ -92,7 +98,7 @@ def main() -> None:
     vision = kept(args.work / "tower.pt", train_tower)
     tokens = kept(args.work / "tokens.pt", lambda: choose_tokens(sample_texts(Random(SEED), 15_000)))
     batches = Batches(Tokenizer(tokens), vision["rows"], vision["colours"], vision["shapes"])
-    write_checkpoint(args.out, train_text(batches, args.steps, args.work / "text.pt"), vision["weights"], tokens)
+    write_checkpoint(args.out, train_text(batches, args.work / "text.pt"), vision["weights"], tokens)
 
 
 if __name__ == "__main__":
