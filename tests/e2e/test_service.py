@@ -75,11 +75,18 @@ def unit(new_daemon):
         yield Unit(new_daemon(), stack)
 
 
+def read_each(folder, read):
+    """Threads and descriptors may go while their folder is being read."""
+    for entry in Path(folder).iterdir():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            yield int(entry.name), read(entry)
+
+
 @contextlib.contextmanager
 def frozen(daemon, thread_name):
     """Holds one thread of the daemon still, as a debugger does."""
-    threads = Path(f"/proc/{daemon.process.pid}/task").iterdir()
-    thread = next(int(task.name) for task in threads if (task / "comm").read_text().strip() == thread_name)
+    names = read_each(f"/proc/{daemon.process.pid}/task", lambda task: (task / "comm").read_text().strip())
+    thread = next(number for number, name in names if name == thread_name)
     ptrace = ctypes.CDLL(None).ptrace
     if ptrace(PTRACE_SEIZE, thread, None, None) != 0:
         pytest.skip("ptrace is not allowed here")
@@ -92,7 +99,7 @@ def frozen(daemon, thread_name):
 
 
 def network_sockets(pid):
-    owned = {os.readlink(fd) for fd in Path(f"/proc/{pid}/fd").iterdir()}
+    owned = {target for _, target in read_each(f"/proc/{pid}/fd", os.readlink)}
     rows = [row for table in Path(f"/proc/{pid}/net").glob("[tu][cd]p*") for row in table.read_text().splitlines()[1:]]
     return [row for row in rows if f"socket:[{row.split()[9]}]" in owned]
 
