@@ -51,7 +51,7 @@ def test_fifty_crashes_change_nothing(new_daemon):
     lines = short_lines(1000, tokens=3)
     expected = answers(run(daemon.client(), lines, seed=5))
     # A narrow batch, so that the job outlasts the crashes.
-    job = submit(client := daemon.restart(job_width=4).client(), lines, seed=5)
+    job = submit(client := daemon.restart(job_width=2).client(), lines, seed=5)
     done = 0
     for _ in range(50):
         done = finished(await_job(client, job, lambda state, done=done: finished(state) > done or "ended" in state))
